@@ -1,0 +1,1 @@
+"""Follows training jobs: the model, tracking, the store, readers and platform sources."""

@@ -1,0 +1,1 @@
+"""Views of the model. Nothing here names a platform."""
