@@ -1,0 +1,73 @@
+"""A real Prometheus on loopback that scrapes one target and evaluates the shipped rules."""
+
+import json
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+import yaml
+
+from tests.support import RULES, http, processes
+from tests.support.waiting import wait_for
+
+
+class Prometheus:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def query(self, expression: str) -> list[dict[str, Any]]:
+        return self._api(f"query?{urlencode({'query': expression})}")["result"]
+
+    def firing(self, alert_name: str) -> list[dict[str, str]]:
+        """The labels of each firing alert of that name."""
+        return [
+            alert["labels"]
+            for alert in self._api("alerts")["alerts"]
+            if alert["state"] == "firing" and alert["labels"]["alertname"] == alert_name
+        ]
+
+    def targets(self) -> list[dict[str, Any]]:
+        return self._api("targets")["activeTargets"]
+
+    def _api(self, path: str) -> dict[str, Any]:
+        response = http.get(self.url, f"/api/v1/{path}")
+        assert response.status == 200, response.body
+        return json.loads(response.body)["data"]
+
+
+@contextmanager
+def running_prometheus(directory: Path, target_url: str) -> Iterator[Prometheus]:
+    program = processes.require_program("prometheus", package="prometheus")
+    directory.mkdir()
+    config, log = directory / "prometheus.yml", directory / "prometheus.log"
+    target = {"targets": [urlsplit(target_url).netloc]}
+    settings = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(RULES)],
+        "scrape_configs": [{"job_name": "traintrace", "static_configs": [target]}],
+    }
+    config.write_text(yaml.safe_dump(settings))
+    address = _free_address()
+    argv = [
+        program,
+        f"--config.file={config}",
+        f"--storage.tsdb.path={directory / 'data'}",
+        f"--web.listen-address={address}",
+    ]
+    with log.open("wb") as output:
+        process = subprocess.Popen(argv, stdout=output, stderr=output)
+    try:
+        url = f"http://{address}"
+        wait_for(lambda: http.is_ready(url), "Prometheus to be ready", explain=log.read_text)
+        yield Prometheus(url)
+    finally:
+        processes.stop(process)
+
+
+def _free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
