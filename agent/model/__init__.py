@@ -1,0 +1,1 @@
+"""The platform-neutral vocabulary that every other layer speaks."""

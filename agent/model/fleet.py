@@ -1,0 +1,23 @@
+"""A source's counters. They start at zero and only rise."""
+
+from msgspec import Struct
+
+from agent.model.states import Kind, RejectReason, State
+from agent.model.totals import Histogram
+
+
+class Fleet(Struct, frozen=True, omit_defaults=True):
+    finished: dict[tuple[Kind, State], int] = {}
+    phase_durations: dict[tuple[Kind, State], Histogram] = {}
+    operation_durations: dict[str, Histogram] = {}
+    accelerator_seconds: dict[tuple[str, State, str], float] = {}  # user, phase, accelerator type
+    rejected: dict[RejectReason, int] = {}
+
+    def __add__(self, other: "Fleet") -> "Fleet":
+        sums = {}
+        for name in self.__struct_fields__:
+            counters = dict(getattr(self, name))
+            for key, increment in getattr(other, name).items():
+                counters[key] = counters[key] + increment if key in counters else increment
+            sums[name] = counters
+        return Fleet(**sums)

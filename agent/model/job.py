@@ -1,0 +1,82 @@
+"""A job as every view sees it: the evidence, resolved."""
+
+from msgspec import Struct
+
+from agent.model.observations import JobFacts, SubJobFacts
+from agent.model.states import ACTIVE, FINAL, Kind, State
+from agent.model.totals import OperationTotals
+
+
+class Phase(Struct, frozen=True, gc=False):
+    name: State
+    start: float
+    end: float | None  # None while it lasts, or when its end was never learned
+    attempt: int = 0
+    observed: bool = False  # it began at or before `start`, which is when we noticed
+
+
+class SubJob(Struct, frozen=True):
+    facts: SubJobFacts
+    state: State
+    operations: dict[str, OperationTotals]
+    first_operation_at: float | None
+    last_operation_at: float | None
+
+
+class Relation(Struct, frozen=True, gc=False):
+    """The compile job that fed an execute job, and how we know."""
+
+    compile_job_id: str
+    method: str
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    source: str
+    platform: str
+    job_id: str
+    kind: Kind
+    state: State
+    facts: JobFacts  # for each field, the best report's value
+    labels: dict[str, str]  # only those that the source allow-lists
+    confirmed: bool  # the state is the platform's word, not a client's
+    missing: bool  # the platform no longer knows this job
+
+    submitted_at: float | None
+    started_at: float | None
+    ended_at: float | None
+    last_progress_at: float | None
+    last_error_at: float | None
+    last_activity_at: float | None  # the latest of all the job's own times
+    phases: tuple[Phase, ...]
+    sub_jobs: dict[str, SubJob]
+    stuck_at: float | None  # when the current phase becomes overdue
+    history: bool  # it ended before its source was first watched
+
+    relation: Relation | None = None
+    run_id: str = ""
+    trace_id: str = ""
+    changed_at: float = 0.0  # when we last learned something new
+    failure_seen_at: float | None = None
+    sealed: bool = False
+
+    @property
+    def active(self) -> bool:
+        return self.state in ACTIVE
+
+    @property
+    def final(self) -> bool:
+        return self.state in FINAL
+
+    @property
+    def open_phase(self) -> Phase | None:
+        if self.active and self.phases and self.phases[-1].end is None:
+            return self.phases[-1]
+        return None
+
+    def closed_seconds(self) -> dict[State, float]:
+        """Give the time spent in each phase, over its closed occurrences."""
+        seconds: dict[State, float] = {}
+        for phase in self.phases:
+            if phase.end is not None:
+                seconds[phase.name] = seconds.get(phase.name, 0.0) + phase.end - phase.start
+        return seconds

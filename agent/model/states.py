@@ -1,0 +1,52 @@
+"""The closed sets that describe a job's life."""
+
+from enum import IntEnum, StrEnum
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    PREPARING = "preparing"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    ENDED = "ended"  # over, outcome not known
+    UNKNOWN = "unknown"
+
+
+PHASES = (State.PENDING, State.PREPARING, State.RUNNING)
+ACTIVE = (*PHASES, State.STOPPING)
+FINAL = (State.SUCCEEDED, State.FAILED, State.CANCELLED, State.ENDED)
+
+
+class Kind(StrEnum):
+    COMPILE = "compile"
+    EXECUTE = "execute"
+    IMAGE_BUILD = "image_build"
+    JOB = "job"
+
+
+class Origin(IntEnum):
+    """Where evidence came from. The higher origin wins a disagreement."""
+
+    FILE = 1
+    LOG = 2
+    API = 3
+
+
+class FailureReason(StrEnum):
+    OUT_OF_MEMORY = "out_of_memory"
+    HARDWARE = "hardware"
+    STALLED = "stalled"
+    NOT_SCHEDULED = "not_scheduled"
+    START_UP = "start_up"
+    ERROR_EXIT = "error_exit"
+    UNKNOWN = "unknown"
+
+
+class RejectReason(StrEnum):
+    MALFORMED = "malformed"  # not the syntax that the format has
+    INVALID = "invalid"  # the right syntax, but a needed field is missing or wrong
+    TOO_LARGE = "too_large"
+    UNKNOWN_STATE = "unknown_state"  # the job is kept, as unknown

@@ -1,0 +1,98 @@
+"""Turns whatever a platform wrote into clean text, numbers and instants, or None."""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+MAX_NAME_LENGTH = 200
+MAX_MESSAGE_LENGTH = 500
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_ZONE_NAME = re.compile(r"\s*(?:(?<=\d{4}) [A-Z]{3,5}|UTC|GMT|z)$")
+# Platforms write years 1, 1970 and 9999 to mean "not set".
+_EARLIEST = datetime(1971, 1, 1, tzinfo=UTC).timestamp()
+_LATEST = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
+
+
+def text(value: object, limit: int = MAX_NAME_LENGTH) -> str | None:
+    """Give one bounded line of valid Unicode, safe in a label, a span and a terminal."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    return _UNPRINTABLE.sub(" ", str(value).strip()[:limit]).strip() or None
+
+
+def message(value: object) -> str | None:
+    return text(value, MAX_MESSAGE_LENGTH)
+
+
+def number(value: object) -> float | None:
+    """Give a finite number, whether or not it was quoted."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    try:
+        result = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return result if math.isfinite(result) else None
+
+
+def integer(value: object) -> int | None:
+    result = number(value)
+    return int(result) if result is not None and abs(result) <= 2**53 else None
+
+
+def instant(value: object) -> float | None:
+    """Give epoch seconds for ISO 8601 text or an epoch number. Text with no zone is UTC."""
+    seconds = _iso_seconds(value) if isinstance(value, str) else None
+    if seconds is None and (seconds := number(value)) is not None:
+        # Seconds, milliseconds, microseconds and nanoseconds do not overlap in our range.
+        for _ in range(3):
+            if seconds >= _LATEST:
+                seconds /= 1000
+    return seconds if seconds is not None and _EARLIEST <= seconds < _LATEST else None
+
+
+def _iso_seconds(value: str) -> float | None:
+    try:
+        moment = datetime.fromisoformat(value)
+    except ValueError:
+        try:
+            moment = datetime.fromisoformat(_ZONE_NAME.sub("", value.strip()).replace("/", "-"))
+        except ValueError:
+            return None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def mapping(value: object) -> Mapping[str, object]:
+    return value if isinstance(value, dict) else {}
+
+
+def sequence(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
+
+
+def texts(value: object) -> tuple[str, ...]:
+    return tuple(filter(None, map(text, sequence(value))))
+
+
+def latest(*instants: float | None) -> float | None:
+    return max((at for at in instants if at is not None), default=None)
+
+
+def earliest(*instants: float | None) -> float | None:
+    return min((at for at in instants if at is not None), default=None)
+
+
+def iso(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).isoformat().replace("+00:00", "Z")
+
+
+def brief_duration(seconds: float) -> str:
+    """Spell a duration in its two largest units: 45s, 12m5s, 3h20m, 2d4h."""
+    minutes, secs = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    units = [(days, "d"), (hours, "h"), (minutes, "m"), (secs, "s")]
+    first = next((index for index, (count, _) in enumerate(units) if count), 3)
+    return "".join(f"{count}{unit}" for count, unit in units[first : first + 2] if count) or "0s"

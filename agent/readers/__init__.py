@@ -1,0 +1,1 @@
+"""The edges: files, child processes and HTTP. They know no platform."""

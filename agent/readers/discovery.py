@@ -1,0 +1,126 @@
+"""Finds files below a watched path, listing again only the folders that have changed."""
+
+import fnmatch
+import os
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+MAX_WATCHED_FILES = 100_000
+# A folder changed this recently could change again without its time moving.
+_TIME_GRAIN_NS = 2 * 10**9
+
+# What is left of a glob, part by part. The empty pattern has matched: all below it is watched.
+Patterns = frozenset[tuple[str, ...]]
+_MATCHED: Patterns = frozenset({()})
+
+
+@dataclass(frozen=True, slots=True)
+class Root:
+    path: str
+    patterns: Patterns = _MATCHED
+
+
+def root_of(watched: str) -> Root:
+    """Split a watched path into the folder to start from and the glob below it."""
+    path = os.path.abspath(os.path.expanduser(watched))
+    parts = path.split("/")
+    first = next((i for i, part in enumerate(parts) if set(part) & set("*?[")), None)
+    if first is None or os.path.lexists(path):
+        return Root(os.path.realpath(path))
+    start = os.path.realpath("/".join(parts[:first]) or "/")
+    return Root(start, _with_empty_stars({tuple(parts[first:])}))
+
+
+def _with_empty_stars(patterns: set[tuple[str, ...]]) -> Patterns:
+    """Add what each pattern becomes when a leading `**` matches nothing."""
+    shorter = {pattern[1:] for pattern in patterns if pattern[:1] == ("**",)}
+    return frozenset(patterns | _with_empty_stars(shorter) if shorter else patterns)
+
+
+def _below(patterns: Patterns, name: str) -> Patterns:
+    """Give what is left to match below `name`. Hidden names match only when spelt out."""
+    hidden = name.startswith(".")
+    if () in patterns:
+        return frozenset() if hidden else _MATCHED
+    left = set()
+    for pattern in patterns:
+        if hidden and not pattern[0].startswith("."):
+            continue
+        if pattern[0] == "**":
+            left.add(pattern)
+        elif fnmatch.fnmatchcase(name, pattern[0]):
+            left.add(pattern[1:])
+    return _with_empty_stars(left)
+
+
+@dataclass(slots=True)
+class Found:
+    files: dict[str, bool] = field(default_factory=dict)  # True when the user named it
+    unreadable: dict[str, str] = field(default_factory=dict)  # folders, with the cause
+    mounts: list[Root] = field(default_factory=list)  # left for another thread to walk
+
+
+@dataclass(frozen=True, slots=True)
+class _Listing:
+    changed_ns: int | None
+    files: tuple[tuple[str, bool], ...]
+    folders: tuple[tuple[str, Patterns], ...]
+
+
+class Walker:
+    """Links to folders are not followed: what lies inside the root is found anyway."""
+
+    def __init__(self, root: Root, file_names: Collection[str]) -> None:
+        self.root = root
+        self._file_names = {*file_names, *(f"{name}.gz" for name in file_names)}
+        self._listings: dict[str, _Listing] = {}
+
+    def walk(self, mount_points: Collection[str] = ()) -> Found:
+        """Raises `OSError` if the root itself cannot be read."""
+        found = Found()
+        if () in self.root.patterns and not os.path.isdir(self.root.path):
+            os.stat(self.root.path)
+            found.files[self.root.path] = True
+            return found
+        listings = {}
+        stack = [(self.root.path, self.root.patterns)]
+        while stack:
+            path, patterns = stack.pop()
+            if path in mount_points and path != self.root.path:
+                found.mounts.append(Root(path, patterns))
+                continue
+            try:
+                listing = listings[path] = self._list(path, patterns)
+            except OSError as error:
+                if path == self.root.path:
+                    raise
+                if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                    found.unreadable[path] = error.strerror or str(error)
+                continue
+            if len(found.files) + len(listing.files) > MAX_WATCHED_FILES:
+                found.unreadable[path] = f"more than {MAX_WATCHED_FILES:,} files to watch"
+            else:
+                found.files.update(listing.files)
+            stack += listing.folders
+        self._listings = listings
+        return found
+
+    def _list(self, path: str, patterns: Patterns) -> _Listing:
+        changed_ns = os.stat(path).st_ctime_ns
+        known = self._listings.get(path)
+        if known and known.changed_ns == changed_ns:
+            return known
+        settled = abs(time.time_ns() - changed_ns) > _TIME_GRAIN_NS
+        globbing = () not in patterns
+        files, folders = [], []
+        with os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    if left := _below(patterns, entry.name):
+                        folders.append((entry.path, left))
+                elif globbing and () in _below(patterns, entry.name):
+                    files.append((entry.path, True))
+                elif not globbing and entry.name in self._file_names:
+                    files.append((entry.path, False))
+        return _Listing(changed_ns if settled else None, tuple(files), tuple(folders))

@@ -1,0 +1,61 @@
+"""Reads files that are rewritten in place, and so are often caught empty or half written."""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from agent.model.observations import Batch, Rejection
+from agent.model.states import RejectReason
+from agent.readers.content import Content
+from agent.readers.cursor import FileCursor, Reading, digest
+from agent.seam.collectors import DocumentFormat, FileContext, FormatError
+
+MAX_DOCUMENT_BYTES = 64 * 2**20
+
+
+def read_document(
+    content: Content,
+    format_: DocumentFormat,
+    cursor: FileCursor,
+    context: FileContext,
+    *,
+    at_rest: bool,
+) -> Reading:
+    """Parse a changed document. One that does not parse is a fault only once it is `at_rest`."""
+    too_large = content.status.st_size > MAX_DOCUMENT_BYTES
+    data = b"" if too_large else content.read(0, _size_to_read(content))
+    if too_large or len(data) > MAX_DOCUMENT_BYTES:
+        problem = f"larger than {MAX_DOCUMENT_BYTES // 2**20} MiB"
+        return refuse(cursor, RejectReason.TOO_LARGE, problem)
+    if not data.strip():
+        return Reading(Batch(), cursor, problem="empty")
+    checksum = digest(data)
+    if checksum == cursor.checksum:
+        return Reading(Batch(), cursor)
+    try:
+        batch = format_.parse(data, context)
+    except FormatError as error:
+        if not at_rest:
+            return Reading(Batch(), cursor, settled=False)
+        return refuse(cursor, RejectReason.MALFORMED, str(error))
+    # A bad record is there again at every rewrite, and counts once.
+    faults = {digest(fault.detail.encode()): fault for fault in batch.rejections}
+    fresh = [fault for key, fault in faults.items() if key not in cursor.reported]
+    return Reading(
+        replace(batch, rejections=fresh),
+        structs.replace(cursor, checksum=checksum, reported=frozenset(faults)),
+    )
+
+
+def _size_to_read(content: Content) -> int:
+    # Ask for more than the size: on NFS that figure can lag the data.
+    wanted = content.status.st_size + 2**16 if content.seekable else MAX_DOCUMENT_BYTES + 1
+    return min(wanted, MAX_DOCUMENT_BYTES + 1)
+
+
+def refuse(cursor: FileCursor, reason: RejectReason, problem: str) -> Reading:
+    """Reject a whole file, counting the same fault only once."""
+    key = digest(problem.encode())
+    batch = Batch(rejections=[] if key in cursor.reported else [Rejection(reason, problem)])
+    reported = frozenset({key, *sorted(cursor.reported)[:1000]})
+    return Reading(batch, structs.replace(cursor, reported=reported), problem=problem)

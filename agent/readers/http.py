@@ -1,0 +1,135 @@
+"""HTTP with a deadline and a size limit. No redirect is followed, since requests carry tokens."""
+
+import ipaddress
+import ssl
+import time
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+
+import aiohttp
+from yarl import URL
+
+from agent import VERSION
+from agent.model.values import brief_duration, number
+from agent.seam.collectors import PollError
+from agent.seam.settings import SettingsError
+
+MAX_REPLY_BYTES = 128 * 2**20
+_MAX_RETRY_AFTER_SECONDS = 3600.0
+
+
+class TransportError(PollError):
+    """No whole reply arrived."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    @property
+    def retry_after(self) -> float | None:
+        value = self.headers.get("Retry-After", "")
+        seconds = number(value)
+        if seconds is None:
+            try:
+                seconds = parsedate_to_datetime(value).timestamp() - time.time()
+            except ValueError:
+                return None
+        return min(max(seconds, 0.0), _MAX_RETRY_AFTER_SECONDS)
+
+
+def parse_url(value: str, setting: str) -> URL:
+    try:
+        url = URL(value)
+        if url.scheme in ("http", "https") and url.host and url.port:
+            return url
+    except ValueError:
+        pass
+    raise SettingsError(f"{setting}: expected a URL that begins with http:// or https://")
+
+
+def tls_context(
+    setting: str,
+    *,
+    ca_file: str | None = None,
+    cert_file: str | None = None,
+    key_file: str | None = None,
+) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise SettingsError(f"{setting}: cannot load {ca_file}: {error.strerror}") from error
+    try:
+        if cert_file:
+            context.load_cert_chain(cert_file, key_file)
+    except OSError as error:
+        raise SettingsError(f"{setting}: cannot load {cert_file}: {error.strerror}") from error
+    return context
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        headers={"User-Agent": f"traintrace/{VERSION}"}, cookie_jar=aiohttp.DummyCookieJar()
+    )
+
+
+def _proxy_for(url: URL) -> str | None:
+    # aiohttp's `trust_env` would also send credentials from ~/.netrc.
+    host = url.host or ""
+    if is_loopback(host) or urllib.request.proxy_bypass(f"{host}:{url.port}"):
+        return None
+    proxy = urllib.request.getproxies().get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+async def fetch(
+    session: aiohttp.ClientSession,
+    method: str,
+    url: URL,
+    *,
+    headers: Mapping[str, str],
+    body: bytes | None = None,
+    tls: ssl.SSLContext | bool = True,
+    seconds: float,
+) -> Reply:
+    """Give the reply, whatever its status, or raise `TransportError`."""
+    peer = f"{url.host}:{url.port}"
+    try:
+        async with session.request(
+            method,
+            url,
+            headers=headers,
+            data=body,
+            ssl=tls,
+            proxy=_proxy_for(url),
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(total=seconds),
+        ) as response:
+            content = bytearray()
+            async for block in response.content.iter_any():
+                content += block
+                if len(content) > MAX_REPLY_BYTES:
+                    raise TransportError(f"{peer} sent more than {MAX_REPLY_BYTES // 2**20} MiB")
+            return Reply(response.status, response.headers, bytes(content))
+    except TimeoutError as error:
+        raise TransportError(f"{peer} did not answer within {brief_duration(seconds)}") from error
+    except aiohttp.ClientConnectorCertificateError as error:
+        cause = getattr(error.certificate_error, "verify_message", "it is not trusted")
+        raise TransportError(f"the certificate of {peer} was refused: {cause}") from error
+    except aiohttp.ClientConnectorError as error:
+        cause = error.os_error.strerror or type(error.os_error).__name__
+        raise TransportError(f"cannot connect to {peer}: {cause}") from error
+    except (aiohttp.ClientError, ValueError) as error:
+        # The error's own text can quote the URL or the headers.
+        raise TransportError(f"the request to {peer} failed: {type(error).__name__}") from error

@@ -1,0 +1,57 @@
+"""Reads JSON as programs print it, and as people save it."""
+
+import json
+import re
+
+import orjson
+
+from agent.seam.collectors import FormatError
+
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+_DOCUMENT_START = re.compile(r'^[ \t]*(?:\{|\[\s*[\[{\]"])', re.MULTILINE)
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|,(?=\s*+[\]}])')
+
+
+def without_colour(data: bytes) -> bytes:
+    return _COLOUR.sub(b"", data) if b"\x1b" in data else data
+
+
+def parse_json(data: bytes) -> object:
+    """Parse one value, allowing trailing commas, NaN, colour codes and stray bytes in strings."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        value, rest = _lenient(without_colour(data).decode(errors="replace").strip(), 0)
+    if rest.strip(", \t\r\n"):
+        raise FormatError("not valid JSON: more text follows the value")
+    return value
+
+
+def parse_json_document(data: bytes) -> object:
+    """As `parse_json`, also passing over a shell prompt or a banner above and below."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        content = without_colour(data).decode(errors="replace")
+    start = _DOCUMENT_START.search(content)
+    if start is None:
+        raise FormatError("no JSON in it" if content.strip() else "empty")
+    value, rest = _lenient(content[start.start() :].lstrip(), content.count("\n", 0, start.start()))
+    if _DOCUMENT_START.search(rest) or rest.lstrip().startswith((",", "}", "]")):
+        raise FormatError("not valid JSON: more follows the first document")
+    return value
+
+
+def _lenient(content: str, lines_before: int) -> tuple[object, str]:
+    content = _STRING_OR_TRAILING_COMMA.sub(lambda match: match[1] or " ", content)
+    try:
+        value, end = json.JSONDecoder(strict=False).raw_decode(content)
+    except json.JSONDecodeError as error:
+        if error.pos >= len(content.rstrip()) or error.msg.startswith("Unterminated"):
+            raise FormatError("the JSON is cut off") from error
+        line = error.lineno + lines_before
+        place = f"line {line}, column {error.colno}" if line > 1 else f"column {error.colno}"
+        raise FormatError(f"not valid JSON: {error.msg.removesuffix(' at')} at {place}") from error
+    except (RecursionError, ValueError) as error:
+        raise FormatError("the JSON is nested too deeply, or a number is too long") from error
+    return value, content[end:]

@@ -1,0 +1,144 @@
+"""Reads line logs on from a cursor, through appends, re-downloads and replacement.
+
+Parsers report totals from the start of the log, and tracking keeps the largest. So reading a
+log again is always safe, and the checks here serve only to avoid that work.
+"""
+
+import time
+from dataclasses import replace
+
+from msgspec import structs
+
+from agent.model.observations import Batch, Rejection
+from agent.model.states import RejectReason
+from agent.readers.content import Content
+from agent.readers.cursor import FileCursor, Reading, digest
+from agent.seam.collectors import FileContext, LineFormat
+
+MAX_LINE_BYTES = 2**20
+_CHUNK_BYTES = 2**18
+_CHECKED_BYTES = 4096
+
+
+def read_log(
+    content: Content,
+    format_: LineFormat,
+    cursor: FileCursor,
+    context: FileContext,
+    *,
+    at_rest: bool,
+    deadline: float,
+) -> Reading:
+    """Read until the end or the monotonic `deadline`. A file `at_rest` is not being written."""
+    start = _starting_point(content, cursor, at_rest=at_rest)
+    if start is None:
+        return Reading(Batch(), cursor, settled=False)
+    reader = _LogReader(content, format_, start, context, at_rest=at_rest)
+    behind = False
+    while not behind and reader.read_chunk():
+        behind = content.seekable and time.monotonic() > deadline
+    return reader.finish(behind=behind)
+
+
+def _starting_point(content: Content, cursor: FileCursor, *, at_rest: bool) -> FileCursor | None:
+    """Give the cursor to read from, or None to wait for a copy that is still being written."""
+    if cursor.offset == 0:
+        return cursor
+    head = content.read(0, cursor.head_length)
+    if digest(head) != cursor.head:
+        if len(head) < cursor.head_length and b"\n" not in head and not at_rest:
+            return None
+        return FileCursor(format=cursor.format)
+    checked = min(cursor.offset, _CHECKED_BYTES)
+    tail = content.read(cursor.offset - checked, checked)
+    if digest(tail) == cursor.checksum:
+        return cursor
+    # Reading a small log again is quicker than waiting to see whether it grows back.
+    if len(tail) < checked and cursor.offset > _CHUNK_BYTES and not at_rest:
+        return None
+    return FileCursor(format=cursor.format, judged_lines=cursor.judged_lines)
+
+
+class _LogReader:
+    def __init__(
+        self,
+        content: Content,
+        format_: LineFormat,
+        cursor: FileCursor,
+        context: FileContext,
+        *,
+        at_rest: bool,
+    ) -> None:
+        self._content = content
+        self._format = format_
+        self._cursor = cursor
+        self._at_rest = at_rest
+        self._parser = format_.resume(cursor.parser, context)
+        self._offset, self._line, self._skipping = cursor.offset, cursor.line, cursor.skipping
+        self._judged_lines = cursor.judged_lines
+        self._rejections: list[Rejection] = []
+        self._awaiting_zeros = False
+        # The checksums must be of the bytes that were parsed, whatever the file holds by then.
+        self._head = (cursor.head_length, cursor.head)
+        checked = min(cursor.offset, _CHECKED_BYTES)
+        self._tail = content.read(cursor.offset - checked, checked)
+
+    def read_chunk(self) -> bool:
+        """Consume some whole lines, and say whether to go on."""
+        data = self._content.read(self._offset, _CHUNK_BYTES)
+        if len(data) == _CHUNK_BYTES and b"\n" not in data:
+            data = self._content.read(self._offset, MAX_LINE_BYTES + 1)
+        # NFS can show zeros where data has yet to arrive.
+        if not self._at_rest and (zero := data.find(b"\0")) >= 0:
+            data, self._awaiting_zeros = data[: data.rfind(b"\n", 0, zero) + 1], True
+        if not data:
+            return False
+        first_length = data.find(b"\n") + 1 or len(data)
+        if self._skipping or first_length > MAX_LINE_BYTES:
+            self._skip(data[:first_length])
+            return True
+        lines = data[: data.rfind(b"\n") + 1]
+        if not lines and not self._format.is_complete(data):
+            return False
+        self._consume(lines or data, self._parser.feed(lines or data))
+        return not self._awaiting_zeros
+
+    def _skip(self, part: bytes) -> None:
+        too_long = Rejection(
+            RejectReason.TOO_LARGE, f"the line is longer than {MAX_LINE_BYTES // 2**20} MiB", 0
+        )
+        self._consume(part, [] if self._skipping else [too_long])
+        self._skipping = not part.endswith(b"\n")
+
+    def _consume(self, data: bytes, rejections: list[Rejection]) -> None:
+        for rejection in rejections:
+            line = self._line + (rejection.line or 0) + 1
+            if line > self._judged_lines:
+                self._judged_lines = line
+                self._rejections.append(replace(rejection, line=line))
+        if self._offset == 0:
+            head = data[:_CHECKED_BYTES].partition(b"\n")[0]
+            self._head = (len(head), digest(head))
+        self._offset += len(data)
+        self._line += data.count(b"\n")
+        self._tail = (self._tail + data[-_CHECKED_BYTES:])[-_CHECKED_BYTES:]
+
+    def finish(self, *, behind: bool) -> Reading:
+        observations = self._parser.drain(caught_up=not behind)
+        cursor = structs.replace(
+            self._cursor,
+            offset=self._offset,
+            line=self._line,
+            head_length=self._head[0],
+            head=self._head[1],
+            checksum=digest(self._tail),
+            judged_lines=self._judged_lines,
+            skipping=self._skipping,
+            parser=self._parser.save(),
+        )
+        return Reading(
+            Batch(observations, self._rejections),
+            cursor,
+            settled=not behind and not self._awaiting_zeros,
+            behind=behind,
+        )

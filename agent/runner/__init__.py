@@ -1,0 +1,1 @@
+"""Schedules, deadlines, backoff and health for every collector."""

@@ -1,0 +1,40 @@
+"""Logs skipped records without flooding the log."""
+
+import logging
+import time
+from collections.abc import Iterable
+
+from agent.model.observations import Rejection
+
+log = logging.getLogger(__name__)
+
+_PER_PLACE = 5
+_IN_ALL = 50
+_WINDOW_SECONDS = 60.0
+
+
+def describe(rejection: Rejection) -> str:
+    line = "" if rejection.line is None else f":{rejection.line}"
+    return f"{rejection.where}{line}: {rejection.detail}"
+
+
+class RejectionLog:
+    def __init__(self) -> None:
+        self._window_start = time.monotonic()
+        self._logged: list[str] = []
+        self._withheld = 0
+
+    def add(self, rejections: Iterable[Rejection]) -> None:
+        if time.monotonic() - self._window_start >= _WINDOW_SECONDS:
+            self.flush()
+        for rejection in rejections:
+            if len(self._logged) < _IN_ALL and self._logged.count(rejection.where) < _PER_PLACE:
+                self._logged.append(rejection.where)
+                log.warning("%s", describe(rejection))
+            else:
+                self._withheld += 1
+
+    def flush(self) -> None:
+        if self._withheld:
+            log.warning("%d more bad records were counted but not logged", self._withheld)
+        self._window_start, self._logged, self._withheld = time.monotonic(), [], 0

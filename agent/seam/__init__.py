@@ -1,0 +1,1 @@
+"""The contract between a platform and the rest of the agent."""

@@ -1,0 +1,78 @@
+"""The two kinds of collector that a platform offers: pollers and file formats."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from agent.model.job import Job
+from agent.model.observations import Batch, Observation, Rejection
+
+JOBS_COLLECTOR = "jobs"  # its last success is the clock that alert rules trust
+
+
+class PollError(Exception):
+    """The poll failed and changed nothing. The message must hold no credential."""
+
+
+@dataclass(frozen=True, slots=True)
+class PollContext:
+    now: float
+    jobs: Mapping[str, Job]
+    cursors: Mapping[str, bytes]  # what this source's earlier batches committed
+
+
+@dataclass(frozen=True, slots=True)
+class Poller:
+    name: str
+    poll: Callable[[PollContext], Awaitable[Batch]]
+    interval: float
+    timeout: float
+
+
+class FormatError(Exception):
+    """The bytes as a whole are not what the format expects."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileContext:
+    path: str
+    modified_at: float
+    jobs: Mapping[str, Job]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _FileFormat:
+    name: str  # stored in cursors, so it must not change
+    file_names: tuple[str, ...]  # found by these names below a watched folder
+    recognises: Callable[[bytes], bool]  # by its first bytes, when the user names another file
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DocumentFormat(_FileFormat):
+    """A file that is read whole whenever it changes. `parse` may raise `FormatError`."""
+
+    parse: Callable[[bytes, FileContext], Batch]
+
+
+class LineParser(Protocol):
+    """Folds a log's lines, in order, into observations."""
+
+    def feed(self, lines: bytes) -> list[Rejection]:
+        """Take whole lines. A rejection's `line` counts from 0 within them."""
+
+    def drain(self, *, caught_up: bool) -> list[Observation]:
+        """Give what the lines since the last call have shown."""
+
+    def save(self) -> bytes:
+        """Give what `LineFormat.resume` needs to go on from here."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LineFormat(_FileFormat):
+    """A log that is read on from a cursor."""
+
+    resume: Callable[[bytes | None, FileContext], LineParser]
+    is_complete: Callable[[bytes], bool]  # whether a last line with no newline is a whole record
+
+
+FileFormat = DocumentFormat | LineFormat

@@ -1,0 +1,52 @@
+"""Readings that every platform needs in the same form."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import urlsplit, urlunsplit
+
+from agent.model.job import Job
+from agent.model.observations import Transition
+from agent.model.states import FINAL, FailureReason, Origin, State
+from agent.model.values import text
+
+_FAILURE_WORDS = (
+    (FailureReason.OUT_OF_MEMORY, r"out.of.memory|\boom|OutOfMemory"),
+    (FailureReason.HARDWARE, r"hardware.(?:error|fault)|node.(?:fault|evacuated)|chip.fault"),
+    (FailureReason.STALLED, r"\bstall|deadlock|\bhang"),
+)
+
+
+def noticed_change(
+    job_id: str, state: State, jobs: Mapping[str, Job], now: float
+) -> list[Transition]:
+    """Date a change of state by when we saw it, for a platform that gives no time."""
+    known = jobs.get(job_id)
+    before = known.state if known and known.confirmed else None
+    # A job first seen finished did not finish just now.
+    if state is before or state is State.UNKNOWN or (state in FINAL and before in (None, *FINAL)):
+        return []
+    return [Transition(job_id, Origin.API, now, state, observed=True)]
+
+
+def failure_reason(words: str | None, otherwise: FailureReason) -> FailureReason:
+    """Fold a platform's free text into the bounded set."""
+    for reason, pattern in _FAILURE_WORDS:
+        if words and re.search(pattern, words, re.IGNORECASE):
+            return reason
+    return otherwise
+
+
+def web_link(value: object) -> str | None:
+    """Give an http or https URL without its credentials, or None for anything else."""
+    try:
+        parts = urlsplit(text(value, 2000) or "")
+    except ValueError:
+        return None
+    if parts.scheme not in ("http", "https") or not parts.netloc:
+        return None
+    return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2]))
+
+
+def stated(**values: str | None) -> dict[str, str]:
+    """Give `details` or `links` with only the entries that have a value."""
+    return {key: value for key, value in values.items() if value}

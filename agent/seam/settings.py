@@ -1,0 +1,60 @@
+"""The settings that every source has. A platform subclasses `SourceSettings` to add its own."""
+
+import re
+from typing import Annotated, Self
+
+from msgspec import Meta, Struct, field
+
+from agent.model.states import State
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_DURATION_PART = r"(\d{1,9}(?:\.\d+)?)\s*(ms|[smhdw])\s*"
+
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class Duration(float):
+    """Seconds, written with units: 500ms, 30s, 1h30m."""
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        if not isinstance(value, str) or not re.fullmatch(f"(?:{_DURATION_PART})+", value):
+            raise ValueError(f"{value!r} is not a duration such as 30s, 15m or 1h30m")
+        parts = re.findall(_DURATION_PART, value)
+        return cls(sum(float(count) * _SECONDS[unit] for count, unit in parts))
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A table of the configuration file."""
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) <= 0:
+                raise ValueError(f"`{name}` must be more than zero")
+
+
+class StuckAfter(Section, frozen=True, kw_only=True):
+    pending: Duration = Duration.parse("30m")
+    preparing: Duration = Duration.parse("30m")
+    running: Duration = Duration.parse("15m")
+
+    def of(self, phase: State) -> float:
+        return float(getattr(self, phase.value))
+
+
+class SourceSettings(Section, frozen=True, kw_only=True, tag_field="type"):
+    name: str = ""  # the platform's name when empty
+    watch: tuple[Text, ...] = ()
+    interval: Duration = Duration.parse("30s")
+    timeout: Duration = Duration.parse("2m")
+    stuck_after: StuckAfter = field(default_factory=StuckAfter)
+    labels: tuple[Text, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.require_positive("interval", "timeout")
+        if self.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", self.name, re.ASCII):
+            raise ValueError(f"`name` {self.name!r} may hold only letters, digits, '_', '.', '-'")
+
+
+class SettingsError(Exception):
+    """The configuration cannot work. The message is one line that names the cause."""

@@ -1,0 +1,58 @@
+"""A platform, and one configured cluster or account on it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agent.model.job import Job, Relation
+from agent.model.states import Kind
+from agent.seam.collectors import JOBS_COLLECTOR, FileFormat, Poller
+from agent.seam.settings import SettingsError, SourceSettings
+
+FILES_COLLECTOR = "files"
+
+
+def _no_relations(jobs: Mapping[str, Job]) -> dict[str, Relation]:
+    return {}
+
+
+def _no_pollers(settings: SourceSettings) -> Sequence[Poller]:
+    return ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Platform:
+    name: str
+    settings_type: type[SourceSettings]
+    # Counters for these kinds and operations exist, at zero, before their first event.
+    kinds: tuple[Kind, ...] = (Kind.JOB,)
+    operations: tuple[str, ...] = ()
+    formats: tuple[FileFormat, ...] = ()
+    # Given an instance of `settings_type`. May raise `SettingsError`.
+    make_pollers: Callable[[Any], Sequence[Poller]] = _no_pollers
+    # Given all of a source's jobs, names the compile job of each execute job that has one.
+    correlate: Callable[[Mapping[str, Job]], dict[str, Relation]] = _no_relations
+    # Whether an id could also occur on another cluster, so that trace IDs need the source name.
+    is_local_id: Callable[[str], bool] = lambda _: False
+
+
+class Source:
+    def __init__(self, platform: Platform, settings: SourceSettings) -> None:
+        self.platform = platform
+        self.settings = settings
+        self.name = settings.name or platform.name
+        self.pollers = tuple(platform.make_pollers(settings))
+        self.polls_jobs = any(poller.name == JOBS_COLLECTOR for poller in self.pollers)
+        self.file_collector = FILES_COLLECTOR if self.polls_jobs else JOBS_COLLECTOR
+        if not self.pollers and not settings.watch:
+            raise SettingsError(f"source {self.name!r} has nothing to watch and nothing to poll")
+
+    @property
+    def collectors(self) -> list[str]:
+        files = [self.file_collector] if self.settings.watch else []
+        return sorted([*files, *(poller.name for poller in self.pollers)])
+
+    @property
+    def job_collectors(self) -> set[str]:
+        """The collectors that must each have reported before a finished job is sealed."""
+        return {JOBS_COLLECTOR, self.file_collector} if self.settings.watch else {JOBS_COLLECTOR}

@@ -1,0 +1,51 @@
+"""Cerebras's words, in the model's terms."""
+
+import re
+
+from agent.model.states import Kind, State
+from agent.model.values import text
+
+ACCELERATOR_TYPE = "CSX"
+
+# Keys of `JobFacts.hints`
+RUN_META_FILE = "run_meta"  # the file that lists the job
+CLIENT_SUBMITTED_AT = "client_submitted_at"  # by the same clock as COMPILED_AT
+COMPILED_AT = "compiled_at"
+SDK = "sdk"  # an SDK compile, which never records when its result was ready
+
+_STATES = {
+    "created": State.PENDING,
+    "queued": State.PENDING,
+    "queueing": State.PENDING,
+    "scheduled": State.PREPARING,
+    "initializing": State.PREPARING,
+    "running": State.RUNNING,
+    "failing": State.STOPPING,
+    "succeeded": State.SUCCEEDED,
+    "succeded": State.SUCCEEDED,  # as the vendor's manual spells it
+    "failed": State.FAILED,
+    "cancelled": State.CANCELLED,
+    "canceled": State.CANCELLED,
+}
+
+
+def state_of(word: str | None) -> State:
+    return _STATES.get((word or "").lower(), State.UNKNOWN)
+
+
+def kind_of(word: str | None) -> Kind | None:
+    """Read a job type, or a section name such as `sdk_compile_jobs`."""
+    spelt = (word or "").lower().replace(" ", "_").replace("-", "_")
+    known = (Kind.COMPILE, Kind.EXECUTE, Kind.IMAGE_BUILD)
+    return next((kind for kind in known if kind.value in spelt), None)
+
+
+def job_id_of(value: object) -> str | None:
+    """Some layouts put `namespace/` before an id."""
+    name = text(value)
+    return (name.rpartition("/")[2] or None) if name else None
+
+
+def is_serial_id(run_id: str) -> bool:
+    """Release 1.x numbered its jobs, so two clusters can both have the same one."""
+    return re.fullmatch(r"wsjob-\d+", run_id) is not None

@@ -1,0 +1,48 @@
+"""Reads `execution.jsonl`, a sub-job's JSON log."""
+
+import os
+import re
+
+from agent.model import values
+from agent.model.observations import Observation, Rejection
+from agent.model.states import RejectReason
+from agent.readers.jsontext import parse_json
+from agent.seam.collectors import FileContext, FormatError, LineFormat
+from agent.sources.cortex.operations import MAX_SUB_JOBS, OperationFold
+from agent.sources.cortex.records import read_records
+
+
+class _ExecutionLog:
+    def __init__(self, saved: bytes | None, context: FileContext) -> None:
+        # The vendor's client names the folder after the sub-job.
+        folder = values.text(os.path.basename(os.path.dirname(context.path)))
+        self._fold = OperationFold(saved, default_sub_job=folder or "unknown")
+
+    def feed(self, lines: bytes) -> list[Rejection]:
+        records, rejections = read_records(lines)
+        if records and self._fold.add(records):
+            detail = f"from about here the log names more than {MAX_SUB_JOBS} sub-jobs"
+            rejections.insert(0, Rejection(RejectReason.TOO_LARGE, detail, 0))
+        return rejections
+
+    def drain(self, *, caught_up: bool) -> list[Observation]:
+        return self._fold.drain(caught_up=caught_up)
+
+    def save(self) -> bytes:
+        return self._fold.save()
+
+
+def is_whole_object(line: bytes) -> bool:
+    try:
+        return isinstance(parse_json(line), dict)
+    except FormatError:
+        return False
+
+
+EXECUTION_LOG = LineFormat(
+    name="execution.jsonl",
+    file_names=("execution.jsonl",),
+    recognises=lambda head: re.search(rb'(?i)"job_metrics"|"logger"\s*:', head) is not None,
+    resume=_ExecutionLog,
+    is_complete=is_whole_object,
+)

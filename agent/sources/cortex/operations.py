@@ -1,0 +1,205 @@
+"""Folds operation records into totals, in batches, and shortlists those that may become spans."""
+
+import hashlib
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+from operator import attrgetter
+
+from msgspec import Struct, msgpack
+
+from agent.model import values
+from agent.model.observations import (
+    LIVE_FEED,
+    Failure,
+    JobFacts,
+    Observation,
+    Operation,
+    OperationLog,
+    OperationSamples,
+    SubJobFacts,
+)
+from agent.model.states import FailureReason, Origin, State
+from agent.model.totals import (
+    OPERATION_BOUNDS,
+    OPERATION_SPANS_PER_TRACE,
+    OTHER_OPERATION,
+    Histogram,
+    OperationTotals,
+)
+from agent.seam.readings import failure_reason
+from agent.sources.cortex.records import Record
+from agent.sources.cortex.terms import split_sub_job_id
+
+MAX_OPERATION_NAMES = 64  # per sub-job; further names are counted as "other"
+MAX_SUB_JOBS = 1000  # per log
+
+_duration = attrgetter("duration_s")
+
+
+class _Tally(Struct, omit_defaults=True):
+    """One sub-job's share of a log. This is the part that is saved in the cursor."""
+
+    log_id: str
+    totals: dict[str, OperationTotals] = {}
+    first_at: float | None = None
+    last_at: float | None = None
+    last_error_at: float | None = None
+    span_floor: float = -1.0  # a budget's worth of slower operations has been seen
+    errors_offered: int = 0
+
+
+class OperationFold:
+    def __init__(self, saved: bytes | None, default_sub_job: str, *, live: bool = False) -> None:
+        self._tallies = msgpack.decode(saved, type=dict[str, _Tally]) if saved else {}
+        self._default_sub_job = default_sub_job
+        self._live = live
+        self._slowest: defaultdict[str, list[Record]] = defaultdict(list)
+        self._failed: defaultdict[str, list[Record]] = defaultdict(list)
+        self._newest: dict[str, Record] = {}
+
+    def add(self, records: Sequence[Record]) -> int:
+        """Fold records in. Give the number left out for naming too many sub-jobs."""
+        written_ids = {record.job_id for record in records}
+        ids = {id_: values.text(id_) or self._default_sub_job for id_ in written_ids}
+        groups: defaultdict[str, list[Record]] = defaultdict(list)
+        if len(ids) == 1:
+            groups[ids[records[0].job_id]] += records
+        else:
+            for record in records:
+                groups[ids[record.job_id]].append(record)
+        left_out = 0
+        for sub_job_id, group in groups.items():
+            if sub_job_id in self._tallies or len(self._tallies) < MAX_SUB_JOBS:
+                self._add_to(sub_job_id, group)
+            else:
+                left_out += len(group)
+        return left_out
+
+    def _add_to(self, sub_job_id: str, records: list[Record]) -> None:
+        if sub_job_id not in self._tallies:
+            self._tallies[sub_job_id] = _Tally(LIVE_FEED if self._live else _name_log(records[0]))
+        tally = self._tallies[sub_job_id]
+        by_name: defaultdict[str, list[Record]] = defaultdict(list)
+        for record in records:
+            by_name[record.op].append(record)
+        for written, group in by_name.items():
+            name, totals = _operation_name(written), _totals_of(group)
+            if name not in tally.totals and len(tally.totals) >= MAX_OPERATION_NAMES:
+                name = OTHER_OPERATION
+            tally.totals[name] = tally.totals[name] + totals if name in tally.totals else totals
+
+        # Records are written as operations end, so only the outer ones need their times read.
+        tally.first_at = tally.first_at or next(filter(None, map(_start_of, records)), None)
+        tally.last_at = values.latest(tally.last_at, _last_end(records))
+        failed = [record for record in records if record.error]
+        tally.last_error_at = values.latest(tally.last_error_at, _last_end(failed))
+        self._newest[sub_job_id] = records[-1]
+        self._shortlist(sub_job_id, records, failed)
+
+    def _shortlist(self, sub_job_id: str, records: list[Record], failed: list[Record]) -> None:
+        tally = self._tallies[sub_job_id]
+        failed = failed[: OPERATION_SPANS_PER_TRACE - tally.errors_offered]
+        tally.errors_offered += len(failed)
+        self._failed[sub_job_id] += failed
+        floor = tally.span_floor
+        self._slowest[sub_job_id] += [r for r in records if r.duration_s > floor and not r.error]
+        if len(self._slowest[sub_job_id]) > 2 * OPERATION_SPANS_PER_TRACE:
+            self._trim(sub_job_id)
+
+    def _trim(self, sub_job_id: str) -> None:
+        if len(self._slowest[sub_job_id]) > OPERATION_SPANS_PER_TRACE:
+            kept = heapq.nlargest(OPERATION_SPANS_PER_TRACE, self._slowest[sub_job_id], _duration)
+            self._slowest[sub_job_id] = kept
+            self._tallies[sub_job_id].span_floor = kept[-1].duration_s
+
+    def drain(self, *, caught_up: bool) -> list[Observation]:
+        observations: list[Observation] = []
+        for sub_job_id, tally in self._tallies.items():
+            job_id, _ = split_sub_job_id(sub_job_id)
+            observations.append(
+                OperationLog(
+                    job_id,
+                    sub_job_id,
+                    tally.log_id,
+                    dict(tally.totals),
+                    tally.first_at,
+                    tally.last_at,
+                    tally.last_error_at,
+                    caught_up,
+                )
+            )
+            if newest := self._newest.pop(sub_job_id, None):
+                observations += _implied_by(newest, sub_job_id, tally.last_at)
+                self._trim(sub_job_id)
+                shortlist = self._failed.pop(sub_job_id) + self._slowest.pop(sub_job_id)
+                operations = tuple(filter(None, map(_as_operation, shortlist)))
+                observations.append(OperationSamples(job_id, sub_job_id, operations))
+        return observations
+
+    def save(self) -> bytes:
+        return msgpack.encode(self._tallies)
+
+
+def _implied_by(newest: Record, sub_job_id: str, at: float | None) -> list[Observation]:
+    """Say what a sub-job's latest operation shows of its state."""
+    job_id, sub_job_type = split_sub_job_id(sub_job_id)
+    name, state = _operation_name(newest.op), State.RUNNING
+    observations: list[Observation] = []
+    if name == "destroy-job" and not newest.error:
+        state = State.ENDED
+    elif name == "create-job" and newest.error:
+        state, message = State.FAILED, values.message(newest.error)
+        failure = Failure(failure_reason(message, FailureReason.START_UP), message)
+        observations.append(JobFacts(job_id, Origin.LOG, at or 0.0, failure=failure))
+    observations.append(
+        SubJobFacts(job_id, Origin.LOG, at or 0.0, sub_job_id, state=state, type=sub_job_type)
+    )
+    return observations
+
+
+def _operation_name(written: str) -> str:
+    return (values.text(written, 64) or OTHER_OPERATION).lower()
+
+
+def _totals_of(records: Sequence[Record]) -> OperationTotals:
+    requests = [r.request_bytes for r in records if r.request_bytes is not None]
+    responses = [r.response_bytes for r in records if r.response_bytes is not None]
+    return OperationTotals(
+        Histogram.of(map(_duration, records), OPERATION_BOUNDS),
+        len([record for record in records if record.error]),
+        float(sum(requests)) if requests else None,
+        float(sum(responses)) if responses else None,
+    )
+
+
+def _name_log(first: Record) -> str:
+    """Name a log by what its first operation means, so that a re-saved copy has the same name."""
+    identity = (_operation_name(first.op), _start_of(first), float(first.duration_s))
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+
+
+def _start_of(record: Record) -> float | None:
+    if start := values.instant(record.op_start):
+        return start
+    logged_at = values.instant(record.ts)
+    return logged_at and logged_at - record.duration_s
+
+
+def _last_end(records: Sequence[Record]) -> float | None:
+    ends = (start + r.duration_s for r in reversed(records) if (start := _start_of(r)))
+    return next(ends, None)
+
+
+def _as_operation(record: Record) -> Operation | None:
+    start = _start_of(record)
+    if start is None:
+        return None
+    return Operation(
+        _operation_name(record.op),
+        start,
+        float(record.duration_s),
+        (values.message(record.error) or "error") if record.error else None,
+        record.request_bytes,
+        record.response_bytes,
+    )

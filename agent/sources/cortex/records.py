@@ -1,0 +1,160 @@
+"""Picks the operation records out of a JSON log.
+
+`read_carefully` defines the meaning. `read_records` gives the same result several times
+quicker, by decoding whole runs of ordinary lines at once.
+"""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from agent.model import values
+from agent.model.observations import Rejection
+from agent.model.states import RejectReason
+from agent.readers.jsontext import parse_json, without_colour
+from agent.seam.collectors import FormatError
+
+OPERATION_EVENT = "job_metrics"
+_MAX_DURATION_SECONDS = 366 * 86400
+_MAX_BYTES = 2**53
+_TIME_KEYS = ("ts", "time", "timestamp", "asctime")
+_FAILURE_KEYS = (
+    "err",
+    "error_message",
+    "exception",
+    "exc_info",
+    "traceback",
+    "stack_trace",
+    "stack",
+)
+
+_Size = Annotated[int, Meta(ge=0, le=_MAX_BYTES)]
+
+
+class Record(Struct, gc=False):
+    """One line. Names and times stay as they were written until something needs them."""
+
+    event: str | None = None
+    msg: str | None = None
+    job_id: str | None = None  # the sub-job's id, despite the name
+    op: str = ""
+    duration_s: Annotated[float, Meta(ge=0, le=_MAX_DURATION_SECONDS)] = -1.0
+    error: str | UnsetType | None = UNSET
+    request_bytes: _Size | None = None
+    response_bytes: _Size | None = None
+    op_start: str | None = None
+    ts: str | None = None
+
+
+_decoder = msgspec.json.Decoder(Record)
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def read_records(lines: bytes) -> tuple[list[Record], list[Rejection]]:
+    """Give the operations in some whole lines, and the lines that are unusable."""
+    try:
+        decoded = _decoder.decode_lines(lines)
+    except _DECODE_ERRORS:
+        return _read_each(lines, None)
+    # `decode_lines` splits at any white space, so make sure that each line gave one record.
+    if len(decoded) != lines.count(b"}\n") + lines.count(b"}\r\n") or len(decoded) != lines.count(
+        b"\n"
+    ):
+        return _read_each(lines, None)
+    plain = [
+        record
+        for record in decoded
+        if record.event == OPERATION_EVENT
+        and record.duration_s >= 0
+        and record.error is not UNSET
+        and record.ts is not None
+        and record.op.strip()
+    ]
+    return (plain, []) if len(plain) == len(decoded) else _read_each(lines, decoded)
+
+
+def _read_each(lines: bytes, decoded: list[Record] | None) -> tuple[list[Record], list[Rejection]]:
+    records, rejections = [], []
+    for index, line in enumerate(lines.removesuffix(b"\n").split(b"\n")):
+        record = decoded[index] if decoded else _decode_one(line)
+        if record is not None and _is_plain_operation(record):
+            records.append(record)
+        elif record is None or _may_be_operation(record, line):
+            match read_carefully(line):
+                case Record() as careful:
+                    records.append(careful)
+                case (reason, detail):
+                    rejections.append(Rejection(reason, detail, index))
+    return records, rejections
+
+
+def _decode_one(line: bytes) -> Record | None:
+    try:
+        return _decoder.decode(line)
+    except _DECODE_ERRORS:
+        return None
+
+
+def _is_plain_operation(record: Record) -> bool:
+    return (
+        OPERATION_EVENT in (record.event, record.msg)
+        and record.duration_s >= 0
+        and record.error is not UNSET
+        and record.ts is not None
+        and bool(record.op.strip())
+    )
+
+
+def _may_be_operation(record: Record, line: bytes) -> bool:
+    return bool(record.op) or b"job_metrics" in line.lower()
+
+
+def read_carefully(line: bytes) -> Record | tuple[RejectReason, str] | None:
+    """Give a line's operation, or why the line is unusable, or None if it is something else."""
+    line = without_colour(line).strip(b" \t\r\0").removeprefix(b"\xef\xbb\xbf")
+    if not line:
+        return None
+    try:
+        fields = parse_json(line)
+    except FormatError as error:
+        return RejectReason.MALFORMED, str(error)
+    if not isinstance(fields, dict):
+        return RejectReason.MALFORMED, "the line is not a JSON object"
+    marks = (fields.get(key) for key in ("event", "msg", "message"))
+    if not any(isinstance(mark, str) and mark.strip().lower() == OPERATION_EVENT for mark in marks):
+        return None
+    name, duration = fields.get("op"), values.number(fields.get("duration_s"))
+    if not isinstance(name, str) or not name.strip():
+        return RejectReason.INVALID, "the operation has no `op`"
+    if duration is None or not 0 <= duration <= _MAX_DURATION_SECONDS:
+        return RejectReason.INVALID, "`duration_s` is missing, or is not a number of seconds"
+    return Record(
+        event=OPERATION_EVENT,
+        job_id=_as_text(fields.get("job_id")),
+        op=name,
+        duration_s=duration,
+        error=_failure(fields),
+        request_bytes=_size(fields.get("request_bytes")),
+        response_bytes=_size(fields.get("response_bytes")),
+        op_start=_as_text(fields.get("op_start")),
+        ts=_as_text(next((fields[key] for key in _TIME_KEYS if fields.get(key) is not None), None)),
+    )
+
+
+def _as_text(value: object) -> str | None:
+    return value if isinstance(value, str) else values.text(value)
+
+
+def _size(value: object) -> int | None:
+    size = values.integer(value)
+    return size if size is not None and size >= 0 else None
+
+
+def _failure(fields: dict[str, object]) -> str | None:
+    """`error` decides. The other spellings count only in a record that lacks it."""
+    keys = ("error",) if "error" in fields else _FAILURE_KEYS
+    failure = next(filter(None, map(fields.get, keys)), None)
+    if failure is None or isinstance(failure, str):
+        return failure
+    return values.message(values.mapping(failure).get("message")) or "error"

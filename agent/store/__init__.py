@@ -1,0 +1,1 @@
+"""Durable state, in SQLite. One thread owns a `Store`."""

@@ -1,0 +1,1 @@
+"""Pure functions from observations to jobs, counters and spans. The clock is passed in."""

@@ -1,0 +1,115 @@
+"""Merges observations into a job's evidence. Order and repetition make no difference."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from agent.model.observations import (
+    JobFacts,
+    JobMissing,
+    Observation,
+    OperationLog,
+    SubJobFacts,
+    Transition,
+)
+from agent.model.values import earliest, latest
+
+Report = TypeVar("Report", JobFacts, SubJobFacts)
+
+_KEYED_FIELDS = ("details", "links", "hints")
+_MAX_TRANSITIONS = 1000
+_canonical = msgpack.Encoder(order="deterministic").encode
+
+
+class Evidence(Struct, frozen=True, omit_defaults=True):
+    reports: tuple[JobFacts, ...] = ()  # best first
+    sub_job_reports: dict[str, tuple[SubJobFacts, ...]] = {}
+    transitions: tuple[Transition, ...] = ()
+    logs: dict[tuple[str, str], OperationLog] = {}  # by sub-job and log id
+    missing_at: float | None = None
+
+
+def merge(evidence: Evidence, observations: Iterable[Observation]) -> Evidence:
+    reports: list[JobFacts] = []
+    transitions: list[Transition] = []
+    sub_job_reports = dict(evidence.sub_job_reports)
+    logs = dict(evidence.logs)
+    missing_at = evidence.missing_at
+    for seen in observations:
+        match seen:
+            case JobFacts():
+                reports.append(seen)
+            case Transition():
+                transitions.append(seen)
+            case SubJobFacts():
+                known = sub_job_reports.get(seen.sub_job_id, ())
+                sub_job_reports[seen.sub_job_id] = _still_telling([*known, seen])
+            case OperationLog():
+                key = (seen.sub_job_id, seen.log_id)
+                logs[key] = _larger(logs[key], seen) if key in logs else seen
+            case JobMissing():
+                missing_at = latest(missing_at, seen.at)
+    return Evidence(
+        reports=_still_telling([*evidence.reports, *reports]) if reports else evidence.reports,
+        sub_job_reports=sub_job_reports,
+        transitions=tuple(sorted({*evidence.transitions, *transitions})[-_MAX_TRANSITIONS:]),
+        logs=logs,
+        missing_at=missing_at,
+    )
+
+
+def overlay(reports: Sequence[Report]) -> Report:
+    """Give one report that has, for each field, the value of the best report to state it."""
+    result = reports[0]
+    for report in reports[1:]:
+        gaps = {}
+        for name in report.__struct_fields__:
+            value = getattr(report, name)
+            if name in _KEYED_FIELDS:
+                gaps[name] = value | getattr(result, name)
+            elif value is not None and getattr(result, name) is None:
+                gaps[name] = value
+        result = replace(result, **gaps)
+    return result
+
+
+def _still_telling(reports: list[Report]) -> tuple[Report, ...]:
+    """Sort reports best first, and drop those that better ones of the same origin cover."""
+    if len(reports) == 1:
+        return (reports[0],)
+    reports.sort(key=lambda report: (report.origin, report.at, _canonical(report)), reverse=True)
+    covered: set[object] = set()
+    kept = []
+    for report in reports:
+        stated = _stated(report)
+        if not stated <= covered:
+            kept.append(report)
+            covered |= stated
+    return tuple(kept)
+
+
+def _stated(report: JobFacts | SubJobFacts) -> set[object]:
+    stated: set[object] = set()
+    for name in report.__struct_fields__:
+        value = getattr(report, name)
+        if name in _KEYED_FIELDS:
+            stated.update((report.origin, name, key) for key in value)
+        elif value is not None:
+            stated.add((report.origin, name))
+    return stated
+
+
+def _larger(known: OperationLog, seen: OperationLog) -> OperationLog:
+    totals = dict(known.totals)
+    for name, figures in seen.totals.items():
+        totals[name] = totals[name] | figures if name in totals else figures
+    return replace(
+        known,
+        totals=totals,
+        first_at=earliest(known.first_at, seen.first_at),
+        last_at=latest(known.last_at, seen.last_at),
+        last_error_at=latest(known.last_error_at, seen.last_error_at),
+        caught_up=known.caught_up or seen.caught_up,
+    )

@@ -1,0 +1,165 @@
+"""Resolves a job's evidence to one account of it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from agent.model.job import Job, Phase, SubJob
+from agent.model.observations import LIVE_FEED, JobFacts, OperationLog, SubJobFacts
+from agent.model.states import ACTIVE, FINAL, PHASES, Kind, Origin, State
+from agent.model.totals import OperationTotals
+from agent.model.values import earliest, latest
+from agent.seam.source import Source
+from agent.tracking.evidence import Evidence, overlay
+from agent.tracking.timeline import best_timeline, phases_of
+
+# A killed client just stops writing, so its last word holds only this long. Waiting clients
+# repeat themselves every ten minutes.
+CLIENT_SILENCE_SECONDS = 3600.0
+
+
+class Resolved(NamedTuple):
+    job: Job
+    expires_at: float | None  # when the same evidence will resolve differently
+
+
+class _Verdict(NamedTuple):
+    state: State
+    confirmed: bool = False
+    expires_at: float | None = None
+
+
+def resolve(
+    job_id: str, evidence: Evidence, source: Source, first_start: float, now: float
+) -> Resolved:
+    facts = overlay(evidence.reports) if evidence.reports else JobFacts(job_id, Origin.FILE, 0.0)
+    logs = evidence.logs.values()
+    last_progress_at = latest(*(log.last_at for log in logs))
+    verdict = _judge(evidence, last_progress_at, now)
+    state = verdict.state
+
+    timeline = best_timeline(evidence.transitions, state)
+    submitted_at = facts.submitted_at
+    ended_at = None
+    if state in FINAL:
+        noticed_end = next((step.at for step in evidence.transitions if step.state in FINAL), None)
+        ended_at = facts.ended_at or noticed_end or _sub_jobs_end(evidence)
+        if ended_at is not None and submitted_at is not None:
+            ended_at = max(ended_at, submitted_at)
+    phases = phases_of(timeline, submitted_at, ended_at)
+    last_activity_at = latest(
+        submitted_at, ended_at, last_progress_at, timeline[-1].at if timeline else None
+    )
+    job = Job(
+        source=source.name,
+        platform=source.platform.name,
+        job_id=job_id,
+        kind=facts.kind or Kind.JOB,
+        state=state,
+        facts=facts,
+        labels={key: facts.labels[key] for key in source.settings.labels if key in facts.labels}
+        if facts.labels
+        else {},
+        confirmed=verdict.confirmed,
+        missing=evidence.missing_at is not None and not verdict.confirmed,
+        submitted_at=submitted_at,
+        started_at=next((phase.start for phase in phases if phase.name is State.RUNNING), None),
+        ended_at=ended_at,
+        last_progress_at=last_progress_at,
+        last_error_at=latest(*(log.last_error_at for log in logs)),
+        last_activity_at=last_activity_at,
+        phases=phases,
+        sub_jobs=_sub_jobs(job_id, evidence, state),
+        stuck_at=_stuck_at(state, phases, last_progress_at, source),
+        history=state in FINAL and (ended_at or last_activity_at or 0.0) < first_start,
+    )
+    return Resolved(job, verdict.expires_at)
+
+
+def _judge(evidence: Evidence, last_progress_at: float | None, now: float) -> _Verdict:
+    """Decide the state: the platform's word, else a client's that is final or still fresh."""
+    lost_at = evidence.missing_at or 0.0
+    words = [(report.state, report) for report in evidence.reports if report.state is not None]
+    for state, report in words:
+        if report.origin is Origin.API and (state in FINAL or report.at > lost_at):
+            return _Verdict(state, confirmed=True)
+
+    clients = [(state, report.at) for state, report in words if report.origin is not Origin.API]
+    clients += _sub_jobs_word(evidence)
+    endings = [state for state, _ in clients if state in FINAL]
+    if endings:
+        return _Verdict(next((end for end in endings if end is not State.ENDED), State.ENDED))
+    for state, at in clients:
+        heard_at = max(at, last_progress_at or 0.0)
+        if state in ACTIVE and heard_at > max(lost_at, now - CLIENT_SILENCE_SECONDS):
+            return _Verdict(state, expires_at=heard_at + CLIENT_SILENCE_SECONDS)
+    return _Verdict(State.UNKNOWN)
+
+
+def _client_reports(evidence: Evidence) -> list[SubJobFacts]:
+    best = (
+        next((r for r in reports if r.origin is not Origin.API and r.state is not None), None)
+        for reports in evidence.sub_job_reports.values()
+    )
+    return [report for report in best if report is not None]
+
+
+def _sub_jobs_word(evidence: Evidence) -> list[tuple[State, float]]:
+    """Say what the sub-jobs' own logs imply for the job."""
+    reports = _client_reports(evidence)
+    if not reports:
+        return []
+    states = {report.state for report in reports}
+    at = max(report.at for report in reports)
+    if State.FAILED in states:
+        return [(State.FAILED, at)]
+    return [(State.ENDED if states <= set(FINAL) else State.RUNNING, at)]
+
+
+def _sub_jobs_end(evidence: Evidence) -> float | None:
+    # A report at 0 came from records that carry no time.
+    return latest(*(r.at for r in _client_reports(evidence) if r.state in FINAL and r.at))
+
+
+def _stuck_at(
+    state: State, phases: tuple[Phase, ...], last_progress_at: float | None, source: Source
+) -> float | None:
+    if state not in PHASES:
+        return None
+    start = phases[-1].start if phases and phases[-1].name is state else None
+    if state is State.RUNNING:
+        # Without a feed of progress, silence says nothing.
+        start = latest(start, last_progress_at) if last_progress_at else None
+    return None if start is None else start + source.settings.stuck_after.of(state)
+
+
+def _sub_jobs(job_id: str, evidence: Evidence, job_state: State) -> dict[str, SubJob]:
+    sub_jobs = {}
+    for sub_job_id in sorted({*evidence.sub_job_reports, *(key[0] for key in evidence.logs)}):
+        reports = evidence.sub_job_reports.get(sub_job_id)
+        facts = overlay(reports) if reports else SubJobFacts(job_id, Origin.FILE, 0.0, sub_job_id)
+        state = facts.state or State.UNKNOWN
+        if state not in FINAL and job_state not in ACTIVE:
+            state = State.ENDED if job_state in FINAL else State.UNKNOWN
+        logs = [log for key, log in sorted(evidence.logs.items()) if key[0] == sub_job_id]
+        sub_jobs[sub_job_id] = SubJob(
+            facts,
+            state,
+            _combine(logs),
+            earliest(*(log.first_at for log in logs)),
+            latest(*(log.last_at for log in logs)),
+        )
+    return sub_jobs
+
+
+def _combine(logs: Iterable[OperationLog]) -> dict[str, OperationTotals]:
+    """Add different logs. The live tail repeats them, so it counts only where it is ahead."""
+    totals: dict[str, OperationTotals] = {}
+    for log in sorted(logs, key=lambda log: log.log_id == LIVE_FEED):
+        for name, figures in log.totals.items():
+            if name not in totals:
+                totals[name] = figures
+            elif log.log_id == LIVE_FEED:
+                totals[name] |= figures
+            else:
+                totals[name] += figures
+    return dict(sorted(totals.items()))
