@@ -1,0 +1,1 @@
+"""The metric table, and the scrape made from it."""

@@ -1,0 +1,194 @@
+"""The metrics of one job. Each also has `source` and `job_id`.
+
+They hold timestamps, never ages, so their text changes only when the job does.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from agent.model.job import Job
+from agent.model.states import PHASES, FailureReason
+from agent.model.totals import Histogram, OperationTotals
+from exporters.prometheus.metric import Metric, Sample, single
+
+
+def _info(job: Job) -> Iterator[Sample]:
+    facts = job.facts
+    yield (
+        (job.platform, job.kind, facts.name, facts.user, facts.namespace, facts.model, facts.pool),
+        1,
+    )
+
+
+def label_name(key: str) -> str:
+    return "label_" + re.sub(r"[^a-z0-9_]", "_", key.lower())
+
+
+def _labels(job: Job) -> Iterator[Sample]:
+    if job.labels:
+        yield {label_name(key): value for key, value in job.labels.items()}, 1
+
+
+def _compile(job: Job) -> Iterator[Sample]:
+    if job.relation:
+        yield (job.relation.compile_job_id, job.relation.method), 1
+
+
+def _open_phase(job: Job) -> Iterator[Sample]:
+    if phase := job.open_phase:
+        yield (phase.name,), phase.start
+
+
+def _stuck_at(job: Job) -> Iterator[Sample]:
+    # Rules look back in time, so only an explicit +Inf ends an alert at once.
+    for phase in PHASES:
+        yield (phase,), job.stuck_at if phase is job.state and job.stuck_at else math.inf
+
+
+def _failure_seen(job: Job) -> Iterator[Sample]:
+    failure = job.facts.failure
+    yield (failure.reason if failure else FailureReason.UNKNOWN,), job.failure_seen_at
+
+
+def _per_operation(
+    read: Callable[[OperationTotals], float | Histogram | None],
+) -> Callable[[Job], Iterable[Sample]]:
+    return lambda job: (
+        ((sub_job_id, name), read(totals))
+        for sub_job_id, sub_job in job.sub_jobs.items()
+        for name, totals in sub_job.operations.items()
+    )
+
+
+def _timestamp(event: str, help_: str, read: Callable[[Job], float | None]) -> Metric[Job]:
+    return Metric(f"training_job_{event}_timestamp_seconds", "gauge", help_, (), single(read))
+
+
+STUCK_AT: Metric[Job] = Metric(
+    "training_job_stuck_at_timestamp_seconds",
+    "gauge",
+    "When the job becomes overdue in this phase; +Inf when it is not in it, or cannot be judged.",
+    ("phase",),
+    _stuck_at,
+)
+
+OPERATION_METRICS: tuple[Metric[Job], ...] = (
+    Metric(
+        "training_job_operation_duration_seconds",
+        "summary",
+        "Completed operations, failed ones included, and the time that they took.",
+        ("sub_job_id", "operation"),
+        _per_operation(lambda totals: totals.durations),
+    ),
+    Metric(
+        "training_job_operation_errors_total",
+        "counter",
+        "Operations that failed.",
+        ("sub_job_id", "operation"),
+        _per_operation(lambda totals: totals.errors),
+    ),
+    Metric(
+        "training_job_operation_request_bytes_total",
+        "counter",
+        "Size of the requests, for operations whose records state one.",
+        ("sub_job_id", "operation"),
+        _per_operation(lambda totals: totals.request_bytes),
+    ),
+    Metric(
+        "training_job_operation_response_bytes_total",
+        "counter",
+        "Size of the responses, for operations whose records state one.",
+        ("sub_job_id", "operation"),
+        _per_operation(lambda totals: totals.response_bytes),
+    ),
+)
+
+JOB_METRICS: tuple[Metric[Job], ...] = (
+    Metric(
+        "training_job_info",
+        "gauge",
+        "What the job is and whose it is. A label is empty when the platform does not say.",
+        ("platform", "kind", "job_name", "user", "job_namespace", "model", "pool"),
+        _info,
+    ),
+    Metric(
+        "training_job_run_info",
+        "gauge",
+        "The run that the job belongs to, and the trace that holds its spans.",
+        ("run_id", "trace_id"),
+        lambda job: [((job.run_id, job.trace_id), 1)],
+    ),
+    Metric(
+        "training_job_compile_info",
+        "gauge",
+        "On an execute job: the compile job that fed it, and how the two were matched.",
+        ("compile_job_id", "method"),
+        _compile,
+    ),
+    Metric(
+        "training_job_labels",
+        "gauge",
+        "The job's own labels, as far as its source allow-lists them.",
+        ("label_*",),
+        _labels,
+    ),
+    Metric(
+        "training_job_system_info",
+        "gauge",
+        "One series for each system that the job was given.",
+        ("system",),
+        lambda job: [((system,), 1) for system in dict.fromkeys(job.facts.systems or ())],
+    ),
+    Metric(
+        "training_job_state",
+        "gauge",
+        "The job's current state. Only that one state has a series.",
+        ("state",),
+        lambda job: [((job.state,), 1)],
+    ),
+    Metric(
+        "training_job_phase_start_timestamp_seconds",
+        "gauge",
+        "When the phase that the job is in began.",
+        ("phase",),
+        _open_phase,
+    ),
+    Metric(
+        "training_job_phase_elapsed_seconds",
+        "gauge",
+        "Time spent in a phase that has closed, summed over attempts.",
+        ("phase",),
+        lambda job: [((phase,), seconds) for phase, seconds in job.closed_seconds().items()],
+    ),
+    STUCK_AT,
+    _timestamp("submitted", "When the job was submitted.", lambda job: job.submitted_at),
+    _timestamp("started", "When the job first began to run.", lambda job: job.started_at),
+    _timestamp("ended", "When the job ended.", lambda job: job.ended_at),
+    _timestamp(
+        "last_progress", "When the job last showed progress.", lambda job: job.last_progress_at
+    ),
+    _timestamp("last_error", "When an operation last failed.", lambda job: job.last_error_at),
+    Metric(
+        "training_job_failure_seen_timestamp_seconds",
+        "gauge",
+        "When the agent learned that the job had failed. History has no such series.",
+        ("reason",),
+        _failure_seen,
+    ),
+    Metric(
+        "training_job_accelerators",
+        "gauge",
+        "Accelerators that the job holds or has asked for.",
+        ("accelerator_type",),
+        lambda job: [((job.facts.accelerator_type,), job.facts.accelerators)],
+    ),
+    Metric(
+        "training_sub_job_state",
+        "gauge",
+        "A sub-job's current state. Only that one state has a series.",
+        ("sub_job_id", "state"),
+        lambda job: [((id_, sub_job.state), 1) for id_, sub_job in job.sub_jobs.items()],
+    ),
+    *OPERATION_METRICS,
+)

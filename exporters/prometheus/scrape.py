@@ -1,0 +1,122 @@
+"""Builds a scrape from a snapshot. A job's text is rendered once per change, then only joined."""
+
+import heapq
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agent.engine import Snapshot
+from agent.model.job import Job
+from agent.model.states import State
+from agent.runner.health import Health
+from exporters.prometheus.agent_metrics import AGENT_METRICS
+from exporters.prometheus.job_metrics import JOB_METRICS, OPERATION_METRICS, STUCK_AT
+from exporters.prometheus.metric import Metric, label_text
+from exporters.prometheus.source_metrics import SOURCE_METRICS, SourceView
+
+FINISHED_JOB_SECONDS = 3600.0
+# A job that we cannot see into may well be running, so it stays longer.
+UNKNOWN_JOB_SECONDS = 86400.0
+HISTORY_JOBS = 100
+
+_WITHOUT_OPERATIONS = frozenset(JOB_METRICS) - frozenset(OPERATION_METRICS)
+
+
+@dataclass(frozen=True, slots=True)
+class _Rendered:
+    job: Job
+    texts: tuple[bytes, ...]  # one for each of JOB_METRICS
+    series: int
+
+    @classmethod
+    def of(cls, job: Job, texts: Iterable[bytes]) -> "_Rendered":
+        texts = tuple(texts)
+        return cls(job, texts, b"".join(texts).count(b"\n"))
+
+    def only(self, kept: Collection[Metric[Job]]) -> "_Rendered":
+        pairs = zip(JOB_METRICS, self.texts, strict=True)
+        return self.of(self.job, (text if metric in kept else b"" for metric, text in pairs))
+
+
+def _render(job: Job) -> _Rendered:
+    identity = label_text([("source", job.source), ("job_id", job.job_id)])
+    return _Rendered.of(job, [metric.render(job, identity) for metric in JOB_METRICS])
+
+
+class Scraper:
+    def __init__(self, max_series: int, *, expire: bool = True) -> None:
+        self._max_series = max_series
+        self._expire = expire
+        self._cache: dict[int, _Rendered] = {}  # by the job's identity, which the entry keeps alive
+        self._lock = threading.Lock()
+
+    def scrape(
+        self, snapshot: Snapshot, health: Health, now: float, *, openmetrics: bool = False
+    ) -> list[bytes]:
+        """Give the scrape in parts, without OpenMetrics' closing line."""
+        jobs = [job for s in snapshot.sources.values() for job in self._shown(s.jobs.values(), now)]
+        with self._lock:
+            cache = self._cache
+            self._cache = {id(job): cache.get(id(job)) or _render(job) for job in jobs}
+            rows = list(self._cache.values())
+        hidden = _shed(rows, self._max_series)
+        views = [
+            (SourceView(state, health, hidden[name]), label_text([("source", name)]))
+            for name, state in snapshot.sources.items()
+        ]
+        columns = zip(*[row.texts for row in rows], strict=True)
+        families: list[tuple[Metric[Any], bytes]] = [
+            *zip(JOB_METRICS, map(b"".join, columns), strict=False),
+            *((m, b"".join([m.render(*view) for view in views])) for m in SOURCE_METRICS),
+            *((metric, metric.render(snapshot)) for metric in AGENT_METRICS),
+        ]
+        return [
+            part
+            for metric, text in families
+            if text
+            for part in (metric.header(openmetrics=openmetrics), text)
+        ]
+
+    def _shown(self, jobs: Collection[Job], now: float) -> Sequence[Job]:
+        if not self._expire:
+            return list(jobs)
+        leaves_before = {
+            state: now - (UNKNOWN_JOB_SECONDS if state is State.UNKNOWN else FINISHED_JOB_SECONDS)
+            for state in State
+        }
+        fresh = [job for job in jobs if job.changed_at > leaves_before[job.state] or job.active]
+        history = [job for job in fresh if job.history]
+        if len(history) <= HISTORY_JOBS:
+            return fresh
+        return [job for job in fresh if not job.history] + heapq.nlargest(
+            HISTORY_JOBS, history, key=lambda job: (job.last_activity_at or 0.0, job.job_id)
+        )
+
+
+def _shed(rows: list[_Rendered], max_series: int) -> Counter[str]:
+    """Cut rows down, in place, until they fit. Give the series hidden, by source.
+
+    Deadlines always stay: without its +Inf, a job's alert would outlive its cause.
+    """
+    hidden: Counter[str] = Counter()
+    excess = sum([row.series for row in rows]) - max_series
+    if excess <= 0:
+        return hidden
+    order = sorted(range(len(rows)), key=lambda index: _importance(rows[index].job))
+    for kept in (_WITHOUT_OPERATIONS, {STUCK_AT}):
+        for index in order:
+            row = rows[index]
+            if excess > 0 and (row.job.sub_jobs or kept is not _WITHOUT_OPERATIONS):
+                rows[index] = row.only(kept)
+                hidden[row.job.source] += row.series - rows[index].series
+                excess -= row.series - rows[index].series
+    return hidden
+
+
+def _importance(job: Job) -> tuple[bool, bool, float]:
+    """Finished jobs go first, oldest first. Pending jobs go last, the longest wait last of all."""
+    if job.state is State.PENDING:
+        return True, True, -(job.submitted_at or 0.0)
+    return job.active, False, job.changed_at
