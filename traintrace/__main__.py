@@ -1,0 +1,3 @@
+from traintrace.cli import main
+
+main()

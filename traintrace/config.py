@@ -1,0 +1,195 @@
+"""Reads the TOML file and the flags into one checked configuration."""
+
+import difflib
+import functools
+import os
+import re
+import shlex
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, field
+
+from agent.seam.settings import Duration, Section, SettingsError, Text
+from agent.seam.source import Source
+from agent.sources import PLATFORMS
+from agent.tracking.state import Policy
+from exporters.otlp.settings import OtlpSettings
+
+DEFAULT_LISTEN = "127.0.0.1:10464"
+
+_PLATFORMS = {platform.name: platform for platform in PLATFORMS}
+
+
+class Limits(Section, frozen=True, kw_only=True):
+    max_series: Annotated[int, Meta(gt=0)] = 200_000
+    history: Duration = Duration.parse("30d")
+
+    def __post_init__(self) -> None:
+        self.require_positive("history")
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    """The top level of the file. Each platform checks its own `sources` tables."""
+
+    listen: Text = DEFAULT_LISTEN
+    state_dir: Text | None = None
+    otlp: OtlpSettings = field(default_factory=OtlpSettings)
+    limits: Limits = field(default_factory=Limits)
+    sources: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Flags:
+    watch: Sequence[str] = ()
+    csctl: str | None = None
+    listen: str | None = None
+    state_dir: str | None = None
+    otlp_endpoint: str | None = None
+    interval: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    settings: Settings
+    sources: tuple[Source, ...]
+    host: str
+    port: int
+    state_dir: Path
+
+    def policy(self, *, tracing: bool) -> Policy:
+        return Policy(
+            tracing=tracing,
+            backfill=self.settings.otlp.backfill,
+            close_run_after=self.settings.otlp.close_run_after,
+            keep_history=self.settings.limits.history,
+        )
+
+
+def load_config(path: Path | None, flags: Flags) -> Config:
+    """Flags win over the file. Raises `SettingsError`."""
+    try:
+        settings = _convert(_read_toml(path) if path else {}, Settings, "")
+        for index, table in enumerate(settings.sources):
+            _source_settings(table, f"sources[{index}]")
+        split_address(settings.listen, "listen")
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from error
+    if flags.otlp_endpoint is not None:
+        otlp = msgspec.structs.replace(settings.otlp, endpoint=flags.otlp_endpoint)
+        settings = msgspec.structs.replace(settings, otlp=otlp)
+    sources = [
+        Source(_PLATFORMS[table["type"]], _source_settings(table, f"sources[{index}]"))
+        for index, table in enumerate(_with_flags(settings.sources, flags))
+    ]
+    names = [source.name for source in sources]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise SettingsError(f"{path}: two sources have the name {repeated!r}")
+    host, port = split_address(flags.listen or settings.listen, "--listen")
+    state_dir = flags.state_dir or settings.state_dir or _default_state_dir()
+    return Config(settings, tuple(sources), host, port, Path(state_dir).expanduser())
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(error.strerror) from error
+    except UnicodeDecodeError as error:
+        raise SettingsError("not UTF-8 text, which TOML requires") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"not valid TOML: {error}") from error
+
+
+def _with_flags(tables: Sequence[Mapping[str, Any]], flags: Flags) -> list[dict[str, Any]]:
+    """Flags make, or add to, the sources that are named after their platform."""
+    merged = [dict(table) for table in tables]
+
+    def table_of(platform: str) -> dict[str, Any]:
+        for table in merged:
+            if table["type"] == platform and table.get("name", platform) == platform:
+                return table
+        merged.append({"type": platform})
+        return merged[-1]
+
+    if "" in flags.watch:
+        raise SettingsError("--watch: the path is empty")
+    for platform in PLATFORMS:
+        if flags.watch and platform.formats:
+            table = table_of(platform.name)
+            table["watch"] = [*table.get("watch", ()), *flags.watch]
+    if flags.csctl is not None:
+        table_of("cerebras")["csctl"] = _split_command(flags.csctl, "--csctl")
+    if flags.interval is not None:
+        _check_interval(flags.interval)
+        for table in merged:
+            table["interval"] = flags.interval
+    return merged
+
+
+def _check_interval(interval: str) -> None:
+    try:
+        if Duration.parse(interval) <= 0:
+            raise ValueError("must be more than zero")
+    except ValueError as error:
+        raise SettingsError(f"--interval: {error}") from error
+
+
+def _split_command(command: str, flag: str) -> list[str]:
+    try:
+        argv = shlex.split(command)
+    except ValueError as error:
+        raise SettingsError(f"{flag}: {str(error).lower()}") from error
+    if not argv or not all(argv):
+        raise SettingsError(f"{flag}: the command, or a word of it, is empty")
+    return argv
+
+
+def _source_settings(table: Mapping[str, Any], where: str) -> Any:
+    name = table.get("type")
+    if not isinstance(name, str) or name not in _PLATFORMS:
+        found = "is missing" if name is None else f"is {name!r}"
+        raise SettingsError(f"{where}.type {found}; it must be one of {', '.join(_PLATFORMS)}")
+    return _convert(table, _PLATFORMS[name].settings_type, where)
+
+
+def _convert(table: Mapping[str, Any], type_: Any, where: str) -> Any:
+    try:
+        return msgspec.convert(table, type_, dec_hook=lambda custom, value: custom.parse(value))
+    except msgspec.ValidationError as error:
+        problem, _, inner = str(error).partition(" - at `$")
+        keys = inner.strip(".`")
+        place = ".".join(filter(None, [where, keys]))
+        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+            key = ".".join(filter(None, [place, unknown[1]]))
+            raise SettingsError(f"unknown key {key!r}{_hint(unknown[1], type_, keys)}") from error
+        problem = problem[:1].lower() + problem[1:]
+        raise SettingsError(f"{place}: {problem}" if place else problem) from error
+
+
+def _hint(key: str, type_: Any, keys: str) -> str:
+    section = functools.reduce(
+        lambda outer, name: {f.name: f.type for f in msgspec.structs.fields(outer)}[name],
+        filter(None, keys.split(".")),
+        type_,
+    )
+    close = difflib.get_close_matches(key, getattr(section, "__struct_fields__", ()), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def split_address(address: str, setting: str) -> tuple[str, int]:
+    """Read HOST:PORT. With no host, it is every interface."""
+    match = re.fullmatch(r"(?:\[([^\]]+)\]|([\w.-]*)):(\d{1,5})", address, re.ASCII)
+    if not match or int(match[3]) > 65535:
+        raise SettingsError(f"{setting}: {address!r} is not HOST:PORT, such as {DEFAULT_LISTEN}")
+    return match[1] or match[2] or "0.0.0.0", int(match[3])
+
+
+def _default_state_dir() -> str:
+    if managed := os.environ.get("STATE_DIRECTORY"):  # set by systemd
+        return managed.split(":")[0]
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "traintrace")

@@ -1,0 +1,10 @@
+"""`traintrace scan`: the daemon's reading and tracking, once, with no state kept."""
+
+from enum import StrEnum
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    PROMETHEUS = "prometheus"
+    OTLP_JSON = "otlp-json"

@@ -1,0 +1,169 @@
+"""Runs a scan: its input, its progress bar, its output and its exit code."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import stat
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import orjson
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from agent.model.job import Job
+from agent.model.spans import Span
+from agent.model.values import text
+from agent.readers.http import new_session
+from agent.runner.health import Health
+from agent.runner.rejections import describe
+from exporters.otlp.encoding import to_json
+from exporters.otlp.sender import BATCH_SPANS, send
+from exporters.otlp.settings import Receiver, find_receiver
+from exporters.prometheus.scrape import Scraper
+from exporters.web.documents import job_document
+from traintrace.config import Flags, load_config
+from traintrace.scan import Format
+from traintrace.scan.reading import Scan, scan_paths
+from traintrace.tables import print_scan_tables
+
+log = logging.getLogger(__name__)
+
+_LOGGED_REJECTIONS = 20
+_SEND_ATTEMPTS = 4
+
+
+def run_scan(paths: Sequence[str], format_: Format, otlp_endpoint: str | None) -> int:
+    config = load_config(None, Flags(watch=paths, otlp_endpoint=otlp_endpoint))
+    # An endpoint in the environment is not enough: looking at files should send nothing.
+    receiver = find_receiver(config.settings.otlp, os.environ) if otlp_endpoint else None
+    with tempfile.TemporaryDirectory() as spool, _progress_bar() as on_progress:
+        scan = scan_paths(
+            [_as_file(path, spool) for path in paths],
+            config.sources,
+            tracing=receiver is not None or format_ is Format.OTLP_JSON,
+            # A span that is sent may not be sent again with other content.
+            close_open_jobs=receiver is None,
+            on_progress=on_progress,
+        )
+        _warn(scan, spool)
+    spans = list(scan.engine.peek_spans(-1).values())
+    if not scan.failed or _jobs(scan):
+        _print(scan, spans, format_)
+    delivered = asyncio.run(_deliver(receiver, spans)) if receiver else True
+    return int(scan.failed or not delivered)
+
+
+def _as_file(path: str, spool: str) -> str:
+    """Save standard input or a pipe, because the readers go back and forth in a file."""
+    with contextlib.suppress(OSError):
+        if path == "-" or stat.S_ISFIFO(os.stat(path).st_mode):
+            copy = os.path.join(tempfile.mkdtemp(dir=spool), "stdin", "-")
+            os.mkdir(os.path.dirname(copy))
+            with open(0 if path == "-" else path, "rb") as pipe, open(copy, "wb") as file:
+                shutil.copyfileobj(pipe, file)
+            return copy
+    return path
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """Show a bar on a terminal, once the input has proved too long for one round."""
+    console = Console(stderr=True)
+    columns = ("Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task, began = bar.add_task(""), time.monotonic()
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if done < total and time.monotonic() - began > 0.3:
+            bar.start()
+
+    try:
+        yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _warn(scan: Scan, spool: str) -> None:
+    def shown(path: str) -> str:
+        return "standard input" if path.startswith(os.path.realpath(spool)) else path
+
+    scan.rejections = [replace(fault, where=shown(fault.where)) for fault in scan.rejections]
+    for rejection in scan.rejections[:_LOGGED_REJECTIONS]:
+        log.warning("%s", describe(rejection))
+    if scan.rejected > _LOGGED_REJECTIONS:
+        log.warning("%d more records were skipped", scan.rejected - _LOGGED_REJECTIONS)
+    for path, problem in sorted(scan.problems.items()):
+        log.warning("%s: %s", shown(path), problem)
+    if not scan.files:
+        states = scan.engine.snapshot.sources.values()
+        names = [n for s in states for f in s.source.platform.formats for n in f.file_names]
+        log.warning(
+            "found none of %s; name a file to have it read by its content", ", ".join(names)
+        )
+
+
+def _jobs(scan: Scan) -> list[Job]:
+    """Give the jobs run by run, oldest first."""
+    jobs = [job for state in scan.engine.snapshot.sources.values() for job in state.jobs.values()]
+    jobs.sort(key=lambda job: (job.submitted_at or job.last_activity_at or 0.0, job.job_id))
+    runs = {run: index for index, run in enumerate(dict.fromkeys(job.run_id for job in jobs))}
+    return sorted(jobs, key=lambda job: runs[job.run_id])
+
+
+def _print(scan: Scan, spans: Sequence[Span], format_: Format) -> None:
+    indented = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
+    snapshot = scan.engine.snapshot
+    match format_:
+        case Format.TABLE:
+            print_scan_tables([job_document(job) for job in _jobs(scan)])
+        case Format.JSON:
+            sys.stdout.buffer.write(orjson.dumps(_document(scan), option=indented))
+        case Format.OTLP_JSON:
+            sys.stdout.buffer.write(orjson.dumps(to_json(spans), option=orjson.OPT_APPEND_NEWLINE))
+        case Format.PROMETHEUS:
+            health = Health()
+            for name, state in snapshot.sources.items():
+                health.report(name, state.source.file_collector, None)
+            scraper = Scraper(max_series=sys.maxsize, expire=False)
+            sys.stdout.buffer.writelines(scraper.scrape(snapshot, health, time.time()))
+
+
+def _document(scan: Scan) -> dict[str, object]:
+    return {
+        "jobs": [job_document(job) for job in _jobs(scan)],
+        "rejected_records": scan.rejected,
+        "rejections": [
+            {"file": text(r.where, 4096), "line": r.line, "reason": r.reason, "detail": r.detail}
+            for r in scan.rejections
+        ],
+        "unread": [
+            {"file": text(path, 4096), "detail": problem} for path, problem in scan.problems.items()
+        ],
+    }
+
+
+async def _deliver(receiver: Receiver, spans: Sequence[Span]) -> bool:
+    async with new_session() as session:
+        sent, batch_spans, attempts = 0, BATCH_SPANS, 0
+        while sent < len(spans):
+            batch = spans[sent : sent + batch_spans]
+            outcome = await send(session, receiver, batch)
+            if outcome.too_large:
+                batch_spans = len(batch) // 2
+            elif outcome.retry and (attempts := attempts + 1) < _SEND_ATTEMPTS:
+                await asyncio.sleep(min(outcome.retry_after or 0.25 * 2**attempts, 30.0))
+            elif outcome.fault:
+                log.warning("sent %d of %d spans: %s", sent, len(spans), outcome.fault)
+                return False
+            else:
+                sent, attempts = sent + len(batch), 0
+    log.info("sent %d spans", sent)
+    return True

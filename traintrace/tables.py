@@ -1,0 +1,86 @@
+"""Job documents as aligned text. Columns that are empty in every row are left out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from agent.model.values import brief_duration
+
+JobDocument = Mapping[str, Any]
+
+_STYLES = {
+    "failed": "bold red",
+    "succeeded": "green",
+    "running": "cyan",
+    "pending": "yellow",
+    "preparing": "yellow",
+}
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Print rows that share their keys. Nothing is cut or wrapped, so ids can be copied."""
+    cells = [
+        {name: "" if cell is None else str(cell) for name, cell in row.items()} for row in rows
+    ]
+    names = [name for name in cells[0] if any(row[name] for row in cells)]
+    header = dict(zip(names, names, strict=True))
+    widths = {name: max(cell_len(row[name]) for row in (header, *cells)) for name in names}
+    console = Console(soft_wrap=True)
+    for row in (header, *cells):
+        line = Text(style="bold" if row is header else "")
+        for name in names:
+            cell = row[name] or "-"
+            line.append(cell, _STYLES.get(cell, "") if name == "STATE" else "")
+            line.append(" " * (widths[name] - cell_len(cell) + 2))
+        line.rstrip()
+        if console.is_terminal:
+            console.print(line)
+        else:
+            print(line.plain)
+
+
+def print_scan_tables(jobs: Sequence[JobDocument]) -> None:
+    if not jobs:
+        print("No jobs.")
+        return
+    print_table([_job_row(job) for job in jobs])
+    operations = [
+        {
+            "SUB-JOB": sub_job["sub_job_id"],
+            "OPERATION": name,
+            "COUNT": totals["count"],
+            "ERRORS": totals["errors"],
+            "TOTAL": f"{totals['seconds']:.3f}s",
+            "MEAN": f"{totals['seconds'] / totals['count']:.3f}s",
+        }
+        for job in jobs
+        for sub_job in job["sub_jobs"]
+        for name, totals in sub_job["operations"].items()
+    ]
+    if operations:
+        print()
+        print_table(operations)
+
+
+def _job_row(job: JobDocument) -> dict[str, object]:
+    def spent(name: str) -> str | None:
+        closed = [p["seconds"] for p in job["phases"] if p["phase"] == name and p["end"]]
+        return brief_duration(sum(closed)) if closed else None
+
+    compile_job = job["compile_job_id"]
+    return {
+        "SOURCE": job["source"],
+        "JOB": job["job_id"],
+        "KIND": job["kind"],
+        "STATE": job["state"],
+        "USER": job["user"],
+        "SUBMITTED": job["submitted_at"],
+        "PENDING": spent("pending"),
+        "PREPARING": spent("preparing"),
+        "RUNNING": spent("running"),
+        "RUN": job["run_id"] if job["run_id"] != job["job_id"] else None,
+        "COMPILE": compile_job and f"{compile_job} ({job['correlation_method']})",
+    }
