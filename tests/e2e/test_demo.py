@@ -1,0 +1,94 @@
+"""`traintrace demo`, from its first line to what it leaves behind."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support import http, processes
+from tests.support.daemon import TRAINTRACE
+from tests.support.scrape import Scrape
+from tests.support.waiting import PATIENCE_SECONDS, wait_for
+
+
+class Demo:
+    def __init__(self, process, output, temporary):
+        self.process = process
+        self.output = output.read_text
+        self.temporary = temporary
+
+    def wait_for_line(self, pattern):
+        return wait_for(
+            lambda: re.search(pattern, self.output(), re.MULTILINE), pattern, explain=self.output
+        )
+
+    def url(self):
+        return self.wait_for_line(r"(http://127\.0\.0\.1:\d+)/metrics")[1]
+
+    def scrape(self):
+        return Scrape(http.get(self.url(), "/metrics").body.decode())
+
+
+@contextmanager
+def running_demo(directory, *flags, listen="127.0.0.1:0"):
+    output, temporary = directory / "output.txt", directory / "tmp"
+    temporary.mkdir()
+    with output.open("wb") as file:
+        process = subprocess.Popen(
+            [*TRAINTRACE, "demo", "--listen", listen, *flags],
+            cwd=directory,
+            env=processes.isolated_environment() | {"TMPDIR": str(temporary)},
+            stdout=file,
+            stderr=file,
+            process_group=0,
+        )
+    try:
+        yield Demo(process, output, temporary)
+    finally:
+        processes.stop(process)
+
+
+def test_the_demo_shows_a_healthy_a_failed_and_a_stuck_job(tmp_path, receiver):
+    with running_demo(tmp_path, "--otlp-endpoint", receiver.url) as demo:
+        healthy = demo.wait_for_line(r"^healthy .* llama-pretrain .* (wsjob-\w+)")[1]
+        failed = demo.wait_for_line(r"^FAILED .* (wsjob-\w+)")[1]
+        stuck = demo.wait_for_line(r"^STUCK .* (wsjob-\w+) +pending for 4\dm")[1]
+
+        assert "simulated" in demo.output().splitlines()[0]
+        scrape = demo.scrape()
+        assert list(map(scrape.state, [healthy, failed, stuck])) == ["running", "failed", "pending"]
+        assert receiver.wait_for_span("execute", failed).failed
+        assert demo.scrape().total("training_jobs_finished_total", state="failed") == 1
+        receiver.wait_for_span("fwd-bwd")
+
+
+@pytest.mark.parametrize(
+    ("send", "stop_signal"),
+    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)],
+    ids=["Ctrl-C", "SIGTERM"],
+)
+def test_the_demo_stops_cleanly_and_leaves_nothing(tmp_path, send, stop_signal):
+    processes.require_procfs()
+    with running_demo(tmp_path) as demo:
+        demo.url()
+        (daemon_pid,) = processes.children_of(demo.process.pid)
+        assert list(demo.temporary.iterdir())
+
+        send(demo.process.pid, stop_signal)
+
+        assert demo.process.wait(PATIENCE_SECONDS) == 0
+        assert processes.command_line(daemon_pid) == ""
+        assert list(demo.temporary.iterdir()) == []
+        assert "Traceback" not in demo.output()
+
+
+def test_the_demo_moves_to_a_free_port_when_its_own_is_taken(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as occupant:
+        taken = f"127.0.0.1:{occupant.getsockname()[1]}"
+        with running_demo(tmp_path, listen=taken) as demo:
+            assert demo.url() != f"http://{taken}"
+            assert demo.scrape().select("traintrace_build_info")
