@@ -35,6 +35,7 @@ from traintrace.tables import print_scan_tables
 log = logging.getLogger(__name__)
 
 _LOGGED_REJECTIONS = 20
+_LONG_INPUT_BYTES = 16 * 2**20
 _SEND_ATTEMPTS = 4
 
 
@@ -73,15 +74,15 @@ def _as_file(path: str, spool: str) -> str:
 
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """Show a bar on a terminal, once the input has proved too long for one round."""
+    """Show a bar on a terminal, if the input is long enough to wait for."""
     console = Console(stderr=True)
     columns = ("Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task, began = bar.add_task(""), time.monotonic()
+    task = bar.add_task("")
 
     def update(done: int, total: int) -> None:
         bar.update(task, completed=done, total=total)
-        if done < total and time.monotonic() - began > 0.3:
+        if total >= _LONG_INPUT_BYTES:
             bar.start()
 
     try:

@@ -56,6 +56,7 @@ def scan_paths(
 
     total = sum(map(_size, scan.files))
     done: dict[str, int] = {}
+    on_progress(0, total)
     remaining = files.changed()
     while remaining:
         result = files.read(remaining, roots, committed_in(scan.engine.snapshot))

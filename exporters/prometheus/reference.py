@@ -1,0 +1,51 @@
+"""Writes the metric table out as the reference page."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from exporters.prometheus.agent_metrics import AGENT_METRICS
+from exporters.prometheus.job_metrics import JOB_METRICS
+from exporters.prometheus.metric import Metric
+from exporters.prometheus.source_metrics import SOURCE_METRICS
+
+ALL_METRICS: tuple[Metric[Any], ...] = (*JOB_METRICS, *SOURCE_METRICS, *AGENT_METRICS)
+
+_INTRODUCTION = """\
+# Metrics
+
+<!-- Generated from the metric table by `make golden`. Do not edit. -->
+
+`/metrics` answers from memory, as Prometheus text or OpenMetrics, with gzip on request. Platforms
+are polled in the background, so `traintrace_collector_last_success_timestamp_seconds` tells how
+fresh the figures are. A figure that is not known has no series. [How jobs are
+tracked](tracking.md) defines states, phases, sealing and history.
+
+A stable metric keeps its name, type and labels in every later release. An experimental one may
+gain labels or be joined by a better one.
+
+A finished job's series leave an hour after its last change, and an `unknown` job's after a day.
+Of history, only each source's newest 100 jobs appear. Past `limits.max_series`, operation series
+go first, then finished jobs, and pending jobs last; deadlines always stay, and
+`traintrace_series_hidden` counts the rest.
+"""
+
+
+def reference_page() -> str:
+    return "\n".join(
+        [
+            _INTRODUCTION,
+            _section("Per job", "These also have `source` and `job_id`.", JOB_METRICS),
+            _section("Per source", "These also have `source`.", SOURCE_METRICS),
+            _section("The agent", "The usual `process_*` metrics follow these.", AGENT_METRICS),
+        ]
+    )
+
+
+def _section(title: str, note: str, metrics: Sequence[Metric[Any]]) -> str:
+    rows = [
+        f"| `{metric.name}` | {metric.type} | {', '.join(f'`{n}`' for n in metric.labels)} "
+        f"| {'stable' if metric.stable else 'experimental'} | {metric.help} |\n"
+        for metric in metrics
+    ]
+    header = "| Name | Type | Labels | Stability | Meaning |\n|---|---|---|---|---|\n"
+    return f"## {title}\n\n{note}\n\n{header}{''.join(rows)}"

@@ -1,0 +1,114 @@
+"""The real engine, store and file readers on one thread, under a clock that the test moves."""
+
+import time
+
+import msgspec
+
+from agent.engine import Engine
+from agent.model.observations import Batch
+from agent.readers.discovery import Walker, root_of
+from agent.readers.files import FileSet
+from agent.runner.health import Health
+from agent.runner.tree import committed_in
+from agent.seam.source import Source
+from agent.sources import PLATFORMS
+from agent.store import database
+from agent.store.store import Store
+from agent.tracking.state import Policy
+from agent.tracking.step import Pass
+from exporters.prometheus.scrape import Scraper
+from tests.support.scrape import Scrape
+
+
+def make_source(platform_name, **settings):
+    platform = next(platform for platform in PLATFORMS if platform.name == platform_name)
+    settings = {"watch": ["unused"], **settings}
+    return Source(
+        platform,
+        msgspec.convert(settings, platform.settings_type, dec_hook=lambda t, value: t.parse(value)),
+    )
+
+
+class Rig:
+    def __init__(self, source, *, now=None, state=None, outbox_capacity=10**6, **policy):
+        self.source = source
+        self.now = time.time() if now is None else now
+        self.sent = []
+        self.rejections = []
+        self._state_file = state
+        self._outbox_capacity = outbox_capacity
+        self._policy = Policy(**{"tracing": True, **policy})
+        self._open()
+
+    def _open(self):
+        store = Store(database.connect(self._state_file), self._outbox_capacity)
+        self.engine = Engine(store, [self.source], self._policy, self.now)
+        self._files = FileSet([self.source])
+
+    def restart(self):
+        self.engine.close()
+        self._open()
+
+    @property
+    def state(self):
+        return self.engine.snapshot.sources[self.source.name]
+
+    @property
+    def jobs(self):
+        return self.state.jobs
+
+    @property
+    def fleet(self):
+        return self.state.record.fleet
+
+    def observe(self, *observations, completes=None):
+        self.apply(Batch(list(observations)), completes=completes)
+
+    def apply(self, batch, *, completes=None):
+        completed = completes and Pass(completes, self.now)
+        self.engine.apply(self.source.name, batch, self.now, completed=completed)
+        self.rejections += batch.rejections
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.engine.tick(self.now)
+
+    def read(self, *paths, at_rest=False):
+        """Make one full pass over files or folders. Give the files that gave nothing, and why."""
+        files = FileSet([self.source], once=True) if at_rest else self._files
+        roots, found, problems = [root_of(str(path)) for path in paths], {}, {}
+        for root in roots:
+            found |= Walker(root, list(files.file_names)).walk().files
+        files.track(found, committed_in(self.engine.snapshot))
+        remaining = files.changed()
+        while remaining:
+            committed = committed_in(self.engine.snapshot)
+            result = files.read(remaining, [root.path for root in roots], committed)
+            for batch in result.batches.values():
+                self.apply(batch)
+            files.adopt(result)
+            remaining, problems = result.remaining, problems | result.problems
+        self.observe(completes=self.source.file_collector)
+        return problems
+
+    def spans(self, name=None):
+        """Deliver the outbox, and give everything delivered so far."""
+        waiting = self.engine.peek_spans(-1)
+        self.engine.settle_spans(list(waiting), 0)
+        self.sent += waiting.values()
+        return [span for span in self.sent if name in (None, span.name)]
+
+    def scrape_text(self, max_series=200_000, **options):
+        parts = Scraper(max_series).scrape(self.engine.snapshot, Health(), self.now, **options)
+        return b"".join(parts).decode()
+
+    def scrape(self, max_series=200_000):
+        return Scrape(self.scrape_text(max_series))
+
+
+def read_sample(platform_name, *paths, **settings):
+    """Give a rig that has read the files, and was started before anything in them happened."""
+    rig = Rig(make_source(platform_name, **settings), now=1e9)
+    rig.now = time.time()
+    rig.problems = rig.read(*paths, at_rest=True)
+    return rig

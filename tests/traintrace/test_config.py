@@ -1,0 +1,56 @@
+import pytest
+
+from tests.support.samples import traintrace
+from traintrace.config import Flags, load_config
+
+SOURCE = '[[sources]]\ntype = "cerebras"\nwatch = ["runs"]\n'
+
+
+@pytest.mark.parametrize(
+    ("toml", "named"),
+    [
+        ('lisen = "x"', "unknown key 'lisen'; did you mean 'listen'?"),
+        ('listen = "10464"', "listen: '10464' is not HOST:PORT"),
+        ("listen = ", "not valid TOML"),
+        (SOURCE + "intervall = 1", "'sources[0].intervall'; did you mean 'interval'?"),
+        (SOURCE + "interval = 30", "sources[0].interval: 30 is not a duration"),
+        (SOURCE + 'interval = "0s"', "`interval` must be more than zero"),
+        (SOURCE + 'stuck_after = { queued = "1m" }', "'sources[0].stuck_after.queued'"),
+        (SOURCE + 'csctl = "csctl"', "sources[0].csctl: expected `array`"),
+        (SOURCE + 'name = "a/b"', "`name` 'a/b' may hold only"),
+        (SOURCE + SOURCE, "two sources have the name 'cerebras'"),
+        ('[[sources]]\ntype = "slurm"', "sources[0].type is 'slurm'; it must be one of cerebras"),
+        ('[[sources]]\ntype = "cerebras"', "'cerebras' has nothing to watch"),
+        (SOURCE + '[otlp]\nendpoint = "tempo:4318"', "otlp.endpoint: expected a URL"),
+        (SOURCE + "[limits]\nmax_series = 0", "limits.max_series"),
+        ("", "nothing to follow"),
+    ],
+)
+def test_a_wrong_key_or_value_gets_one_line_that_names_it(toml, named, tmp_path):
+    (tmp_path / "config.toml").write_text(toml)
+
+    result = traintrace("run", "--config", "config.toml", "--state-dir", "state", cwd=tmp_path)
+
+    (line,) = result.stderr.splitlines()
+    assert named in line
+    assert result.returncode == 2
+
+
+def test_flags_make_sources_named_after_their_platforms():
+    config = load_config(None, Flags(watch=["a"], csctl="csctl -n 'my team'", interval="1m30s"))
+
+    cerebras, cortex = config.sources
+    assert (cerebras.name, cortex.name) == ("cerebras", "cortex")
+    assert cerebras.settings.csctl == ("csctl", "-n", "my team")
+    assert (cortex.settings.watch, cortex.settings.interval) == (("a",), 90)
+    assert (config.host, config.port) == ("127.0.0.1", 10464)
+
+
+def test_flags_win_over_the_file_and_add_to_its_sources(tmp_path):
+    path = tmp_path / "config.toml"
+    path.write_text('listen = "127.0.0.1:1"\n' + SOURCE)
+
+    config = load_config(path, Flags(watch=["more"], listen="[::1]:2"))
+
+    assert (config.host, config.port) == ("::1", 2)
+    assert config.sources[0].settings.watch == ("runs", "more")
