@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint golden
 
 demo: $(VENV)/.installed
 	@exec $(BIN)/python -m traintrace demo $(DEMO_ARGS)
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+
+# Rewrites the generated files that tests compare against. Read the diff before you commit it.
+golden: $(VENV)/.installed-test
+	UPDATE_GOLDEN=1 $(BIN)/python -m pytest -k 'golden or generated'
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check
