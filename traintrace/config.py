@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, field
 
+from agent.readers.http import parse_url
 from agent.seam.settings import Duration, Section, SettingsError, Text
 from agent.seam.source import Source
 from agent.sources import PLATFORMS
@@ -80,6 +81,7 @@ def load_config(path: Path | None, flags: Flags) -> Config:
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from error
     if flags.otlp_endpoint is not None:
+        parse_url(flags.otlp_endpoint, "--otlp-endpoint")
         otlp = msgspec.structs.replace(settings.otlp, endpoint=flags.otlp_endpoint)
         settings = msgspec.structs.replace(settings, otlp=otlp)
     sources = [
@@ -89,9 +91,11 @@ def load_config(path: Path | None, flags: Flags) -> Config:
     names = [source.name for source in sources]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise SettingsError(f"{path}: two sources have the name {repeated!r}")
-    host, port = split_address(flags.listen or settings.listen, "--listen")
+    host, port = split_address(
+        settings.listen if flags.listen is None else flags.listen, "--listen"
+    )
     state_dir = flags.state_dir or settings.state_dir or _default_state_dir()
-    return Config(settings, tuple(sources), host, port, Path(state_dir).expanduser())
+    return Config(settings, tuple(sources), host, port, Path(os.path.expanduser(state_dir)))
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ MAX_NAME_LENGTH = 200
 MAX_MESSAGE_LENGTH = 500
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _ZONE_NAME = re.compile(r"\s*(?:(?<=\d{4}) [A-Z]{3,5}|UTC|GMT|z)$")
 # Platforms write years 1, 1970 and 9999 to mean "not set".
 _EARLIEST = datetime(1971, 1, 1, tzinfo=UTC).timestamp()
@@ -19,11 +20,19 @@ def text(value: object, limit: int = MAX_NAME_LENGTH) -> str | None:
     """Give one bounded line of valid Unicode, safe in a label, a span and a terminal."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return None
-    return _UNPRINTABLE.sub(" ", str(value).strip()[:limit]).strip() or None
+    line = str(value)
+    if not line.isprintable():
+        line = _UNPRINTABLE.sub(" ", _COLOUR.sub("", line))
+    return line.strip()[:limit].rstrip() or None
 
 
 def message(value: object) -> str | None:
     return text(value, MAX_MESSAGE_LENGTH)
+
+
+def label_name(key: str) -> str:
+    """Give the metric label under which one of a job's own labels is exported."""
+    return "label_" + re.sub(r"[^a-z0-9_]", "_", key.lower())
 
 
 def number(value: object) -> float | None:

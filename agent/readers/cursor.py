@@ -45,4 +45,5 @@ class Reading(Struct):
     cursor: FileCursor
     settled: bool = True  # False: look again even if the file stays as it is
     behind: bool = False  # more is there to read right now
+    held_back: int = 0  # bytes at the end that are not yet a whole record
     problem: str | None = None  # why the file as a whole could not be used

@@ -29,7 +29,8 @@ def read_document(
         return refuse(cursor, RejectReason.TOO_LARGE, problem)
     if not data.strip():
         return Reading(Batch(), cursor, problem="empty")
-    checksum = digest(data)
+    # Saving the same status again is news: it was still true at that time.
+    checksum = digest(data + str(content.status.st_mtime_ns).encode())
     if checksum == cursor.checksum:
         return Reading(Batch(), cursor)
     try:

@@ -51,6 +51,7 @@ class Round:
     remaining: list[str] = field(default_factory=list)  # for the next round, at once
     problems: dict[str, str] = field(default_factory=dict)  # files that gave nothing, and why
     failures: dict[str, str] = field(default_factory=dict)  # of those, the ones we may not read
+    held_back: dict[str, Reading] = field(default_factory=dict)  # logs that end in mid-record
     progress: dict[str, int] = field(default_factory=dict)  # bytes done, by file
 
 
@@ -179,8 +180,21 @@ class FileSet:
             signature = signature_of(status) if reading.settled and not fresh else None
             into.progress[path] = reading.cursor.offset if reading.behind else status.st_size
         into.signatures[path] = signature
+        if reading.held_back:
+            into.held_back[path] = reading
         if reading.problem:
             into.problems[path] = reading.problem
+        return self._add_news(path, reading, signature, committed, into)
+
+    def _add_news(
+        self,
+        path: str,
+        reading: Reading,
+        signature: Signature | None,
+        committed: Committed,
+        into: Round,
+    ) -> bool:
+        file = self._files[path]
         if file.source is None:
             into.failures[path] = reading.problem or ""
             return False

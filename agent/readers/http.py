@@ -49,7 +49,7 @@ def parse_url(value: str, setting: str) -> URL:
             return url
     except ValueError:
         pass
-    raise SettingsError(f"{setting}: expected a URL that begins with http:// or https://")
+    raise SettingsError(f"{setting}: expected a URL such as http://HOST:PORT or https://HOST")
 
 
 def tls_context(
@@ -59,6 +59,8 @@ def tls_context(
     cert_file: str | None = None,
     key_file: str | None = None,
 ) -> ssl.SSLContext:
+    if key_file and not cert_file:
+        raise SettingsError(f"{setting}: a key file needs its certificate file too")
     try:
         context = ssl.create_default_context(cafile=ca_file)
     except OSError as error:

@@ -78,6 +78,7 @@ class _LogReader:
         self._judged_lines = cursor.judged_lines
         self._rejections: list[Rejection] = []
         self._awaiting_zeros = False
+        self._held_back = 0
         # The checksums must be of the bytes that were parsed, whatever the file holds by then.
         self._head = (cursor.head_length, cursor.head)
         checked = min(cursor.offset, _CHECKED_BYTES)
@@ -99,6 +100,7 @@ class _LogReader:
             return True
         lines = data[: data.rfind(b"\n") + 1]
         if not lines and not self._format.is_complete(data):
+            self._held_back = len(data.strip())
             return False
         self._consume(lines or data, self._parser.feed(lines or data))
         return not self._awaiting_zeros
@@ -141,4 +143,5 @@ class _LogReader:
             cursor,
             settled=not behind and not self._awaiting_zeros,
             behind=behind,
+            held_back=self._held_back,
         )

@@ -82,7 +82,8 @@ class Tree:
                 )
         except OSError as error:
             self._fault = f"cannot read {self.path}: {error.strerror}"
-            self.passed_at = began  # a path that is not there must not hold up the other paths
+            if self.found is None:  # a path that was never there must not hold up the others
+                self.passed_at = began
         except CommitError as error:
             self._fault = str(error)
         except Exception as error:

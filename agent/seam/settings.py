@@ -6,11 +6,12 @@ from typing import Annotated, Self
 from msgspec import Meta, Struct, field
 
 from agent.model.states import State
+from agent.model.values import label_name
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?)\s*(ms|[smhdw])\s*"
 
-Text = Annotated[str, Meta(min_length=1)]
+Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 class Duration(float):
@@ -52,6 +53,8 @@ class SourceSettings(Section, frozen=True, kw_only=True, tag_field="type"):
 
     def __post_init__(self) -> None:
         self.require_positive("interval", "timeout")
+        if len({label_name(key) for key in self.labels}) < len(set(self.labels)):
+            raise ValueError("`labels` has keys that differ only in case or punctuation")
         if self.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", self.name, re.ASCII):
             raise ValueError(f"`name` {self.name!r} may hold only letters, digits, '_', '.', '-'")
 

@@ -29,12 +29,19 @@ class _Verdict(NamedTuple):
 
 
 def resolve(
-    job_id: str, evidence: Evidence, source: Source, first_start: float, now: float
+    job_id: str,
+    evidence: Evidence,
+    source: Source,
+    first_start: float,
+    now: float,
+    *,
+    saved_words_hold: bool = False,
 ) -> Resolved:
+    """Only a poller keeps the platform's word current. A scan takes saved words as they are."""
     facts = overlay(evidence.reports) if evidence.reports else JobFacts(job_id, Origin.FILE, 0.0)
     logs = evidence.logs.values()
     last_progress_at = latest(*(log.last_at for log in logs))
-    verdict = _judge(evidence, last_progress_at, now)
+    verdict = _judge(evidence, last_progress_at, now, polled=source.polls_jobs or saved_words_hold)
     state = verdict.state
 
     timeline = best_timeline(evidence.transitions, state)
@@ -75,15 +82,17 @@ def resolve(
     return Resolved(job, verdict.expires_at)
 
 
-def _judge(evidence: Evidence, last_progress_at: float | None, now: float) -> _Verdict:
+def _judge(
+    evidence: Evidence, last_progress_at: float | None, now: float, *, polled: bool
+) -> _Verdict:
     """Decide the state: the platform's word, else a client's that is final or still fresh."""
     lost_at = evidence.missing_at or 0.0
     words = [(report.state, report) for report in evidence.reports if report.state is not None]
     for state, report in words:
-        if report.origin is Origin.API and (state in FINAL or report.at > lost_at):
+        if report.origin is Origin.API and (state in FINAL or (polled and report.at > lost_at)):
             return _Verdict(state, confirmed=True)
 
-    clients = [(state, report.at) for state, report in words if report.origin is not Origin.API]
+    clients = [(state, report.at) for state, report in words]
     clients += _sub_jobs_word(evidence)
     endings = [state for state, _ in clients if state in FINAL]
     if endings:

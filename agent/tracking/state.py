@@ -24,6 +24,7 @@ class JobRecord(Struct, frozen=True, omit_defaults=True):
     sealed: bool = False  # the fleet counters have it
     closed: bool = False  # its own span is out: it was sealed, or given up on
     quiet: bool = False  # it no longer holds back its run's root span
+    traced: bool = False  # it was closed while there was somewhere to send spans
     counted_operations: dict[str, Histogram] = {}
 
 
@@ -54,6 +55,7 @@ class Policy:
     seal_after: float = 600.0
     give_up_after: float = 86400.0
     keep_history: float = 30 * 86400.0
+    once: bool = False  # a scan, which reports saved output as it stands
     close_all: bool = False  # no more evidence will come, so every job's spans are due
 
 

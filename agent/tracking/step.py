@@ -94,7 +94,12 @@ class _Step:
 
     def review(self, job_id: str, record: JobRecord) -> None:
         job, expires_at = resolve(
-            job_id, record.evidence, self._source, self._record.first_start, self._now
+            job_id,
+            record.evidence,
+            self._source,
+            self._record.first_start,
+            self._now,
+            saved_words_hold=self._policy.once,
         )
         if job_id not in self._records and self._was_pruned(job):
             return
@@ -123,7 +128,7 @@ class _Step:
         self._prune()
 
     def _settle(self, job_id: str) -> None:
-        earlier = record = self._records[job_id]
+        earlier = record = self._reopened(self._jobs[job_id], self._records[job_id])
         job, record = self._place_in_run(self._jobs[job_id], record)
         record = self._note_change(job, record)
         record = self._seal(job, record)
@@ -147,6 +152,12 @@ class _Step:
         self._due.pop(job_id, None)
         if self.reviewed[job_id]:
             self._due[job_id] = min(self.reviewed[job_id])
+
+    def _reopened(self, job: Job, record: JobRecord) -> JobRecord:
+        """Let a recent job be closed again, if there was nowhere to send its spans before."""
+        if record.closed and not record.traced and self._policy.tracing and self._is_recent(job):
+            return replace(record, closed=False, quiet=False)
+        return record
 
     def _has_come(self, job: Job, at: float) -> bool:
         """Say whether a time has come. If it has not, look at the job again then."""
@@ -216,7 +227,7 @@ class _Step:
         if not record.closed and (
             record.sealed or self._policy.close_all or self._is_given_up(job, record)
         ):
-            record = replace(record, closed=True)
+            record = replace(record, closed=True, traced=self._policy.tracing)
         if record.closed and not record.quiet:
             last_heard_at = min(job.last_activity_at or 0.0, record.changed_at)
             if self._has_come(job, last_heard_at + self._policy.close_run_after):
@@ -240,12 +251,12 @@ class _Step:
             return self._has_come(job, record.changed_at + self._policy.seal_after)
         return True
 
+    def _is_recent(self, job: Job) -> bool:
+        return (job.last_activity_at or 0.0) >= self._now - self._policy.backfill
+
     def _is_traced(self, job: Job) -> bool:
-        if not self._policy.tracing:
-            return False
-        last_heard_at = job.last_activity_at or 0.0
-        recent = last_heard_at >= self._now - self._policy.backfill
-        return job.active or recent or last_heard_at >= self._record.first_start
+        watched = job.active or (job.last_activity_at or 0.0) >= self._record.first_start
+        return self._policy.tracing and (watched or self._is_recent(job))
 
     def _offer_spans(self, job: Job, record: JobRecord, *, was_closed: bool) -> None:
         """Offer every span that is ready. The outbox keeps the first content of each ID."""

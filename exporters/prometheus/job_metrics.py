@@ -4,12 +4,12 @@ They hold timestamps, never ages, so their text changes only when the job does.
 """
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
 
 from agent.model.job import Job
 from agent.model.states import PHASES, FailureReason
 from agent.model.totals import Histogram, OperationTotals
+from agent.model.values import label_name
 from exporters.prometheus.metric import Metric, Sample, single
 
 
@@ -19,10 +19,6 @@ def _info(job: Job) -> Iterator[Sample]:
         (job.platform, job.kind, facts.name, facts.user, facts.namespace, facts.model, facts.pool),
         1,
     )
-
-
-def label_name(key: str) -> str:
-    return "label_" + re.sub(r"[^a-z0-9_]", "_", key.lower())
 
 
 def _labels(job: Job) -> Iterator[Sample]:

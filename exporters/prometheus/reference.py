@@ -24,9 +24,9 @@ A stable metric keeps its name, type and labels in every later release. An exper
 gain labels or be joined by a better one.
 
 A finished job's series leave an hour after its last change, and an `unknown` job's after a day.
-Of history, only each source's newest 100 jobs appear. Past `limits.max_series`, operation series
-go first, then finished jobs, and pending jobs last; deadlines always stay, and
-`traintrace_series_hidden` counts the rest.
+Of the jobs that ended or fell silent before their source was first watched, only the newest 100
+appear. Past `limits.max_series`, operation series go first, then finished jobs, and pending jobs
+last; deadlines always stay, and `traintrace_series_hidden` counts the rest.
 """
 
 

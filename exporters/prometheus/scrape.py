@@ -1,6 +1,5 @@
 """Builds a scrape from a snapshot. A job's text is rendered once per change, then only joined."""
 
-import heapq
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -11,6 +10,7 @@ from agent.engine import Snapshot
 from agent.model.job import Job
 from agent.model.states import State
 from agent.runner.health import Health
+from agent.tracking.state import SourceState
 from exporters.prometheus.agent_metrics import AGENT_METRICS
 from exporters.prometheus.job_metrics import JOB_METRICS, OPERATION_METRICS, STUCK_AT
 from exporters.prometheus.metric import Metric, label_text
@@ -56,7 +56,7 @@ class Scraper:
         self, snapshot: Snapshot, health: Health, now: float, *, openmetrics: bool = False
     ) -> list[bytes]:
         """Give the scrape in parts, without OpenMetrics' closing line."""
-        jobs = [job for s in snapshot.sources.values() for job in self._shown(s.jobs.values(), now)]
+        jobs = [job for s in snapshot.sources.values() for job in self._shown(s, now)]
         with self._lock:
             cache = self._cache
             self._cache = {id(job): cache.get(id(job)) or _render(job) for job in jobs}
@@ -79,7 +79,8 @@ class Scraper:
             for part in (metric.header(openmetrics=openmetrics), text)
         ]
 
-    def _shown(self, jobs: Collection[Job], now: float) -> Sequence[Job]:
+    def _shown(self, source: SourceState, now: float) -> Sequence[Job]:
+        jobs, first_start = source.jobs.values(), source.record.first_start
         if not self._expire:
             return list(jobs)
         leaves_before = {
@@ -87,12 +88,16 @@ class Scraper:
             for state in State
         }
         fresh = [job for job in jobs if job.changed_at > leaves_before[job.state] or job.active]
-        history = [job for job in fresh if job.history]
-        if len(history) <= HISTORY_JOBS:
-            return fresh
-        return [job for job in fresh if not job.history] + heapq.nlargest(
-            HISTORY_JOBS, history, key=lambda job: (job.last_activity_at or 0.0, job.job_id)
-        )
+        # Old clients never close a record, so most of an old tree is unknown, not history.
+        past = [
+            job
+            for job in fresh
+            if job.history
+            or (job.state is State.UNKNOWN and (job.last_activity_at or now) < first_start)
+        ]
+        past.sort(key=lambda job: (job.last_activity_at or 0.0, job.job_id), reverse=True)
+        left_out = {job.job_id for job in past[HISTORY_JOBS:]}
+        return [job for job in fresh if job.job_id not in left_out] if left_out else fresh
 
 
 def _shed(rows: list[_Rendered], max_series: int) -> Counter[str]:

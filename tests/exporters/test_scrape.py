@@ -1,5 +1,6 @@
 import math
 
+import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from agent.model.observations import JobFacts, OperationLog, Transition
@@ -16,7 +17,7 @@ T0 = 1_790_000_000.0
 
 
 def new_rig(**settings):
-    return Rig(make_source("cerebras", **settings), now=T0)
+    return Rig(make_source("cerebras", csctl=["csctl"], **settings), now=T0)
 
 
 def shown(scrape):
@@ -65,11 +66,12 @@ def test_a_finished_job_leaves_an_hour_after_its_last_change():
     assert shown(scrape()) == {"b"}
 
 
-def test_of_history_only_the_newest_hundred_appear():
+@pytest.mark.parametrize("state", [State.ENDED, None], ids=["history", "open records"])
+def test_of_the_past_only_the_newest_hundred_appear(state):
     rig = new_rig()
 
     rig.observe(
-        *(JobFacts(str(n), Origin.API, T0, State.ENDED, ended_at=T0 - n) for n in range(1, 151))
+        *(JobFacts(str(n), Origin.FILE, T0, state, submitted_at=T0 - n) for n in range(1, 151))
     )
 
     assert shown(rig.scrape()) == set(map(str, range(1, 101)))

@@ -108,7 +108,7 @@ class Rig:
 
 def read_sample(platform_name, *paths, **settings):
     """Give a rig that has read the files, and was started before anything in them happened."""
-    rig = Rig(make_source(platform_name, **settings), now=1e9)
+    rig = Rig(make_source(platform_name, **settings), now=1e9, once=True)
     rig.now = time.time()
     rig.problems = rig.read(*paths, at_rest=True)
     return rig

@@ -23,6 +23,8 @@ SOURCE = '[[sources]]\ntype = "cerebras"\nwatch = ["runs"]\n'
         ('[[sources]]\ntype = "cerebras"', "'cerebras' has nothing to watch"),
         (SOURCE + '[otlp]\nendpoint = "tempo:4318"', "otlp.endpoint: expected a URL"),
         (SOURCE + "[limits]\nmax_series = 0", "limits.max_series"),
+        (SOURCE + 'labels = ["a-b", "a_b"]', "`labels` has keys that differ only"),
+        (SOURCE + '[otlp]\ntimeout = "0s"', "otlp: `timeout` must be more than zero"),
         ("", "nothing to follow"),
     ],
 )

@@ -69,6 +69,7 @@ def test_bad_records_are_reported_with_file_and_line_and_the_rest_is_read():
     document = json.loads(result.stdout)
     assert (result.returncode, document["rejected_records"], len(document["jobs"])) == (0, 2, 1)
     assert f"{torn}:4: the line is not a JSON object" in result.stderr
+    assert f"{torn}:6: 90 bytes left unread" in result.stderr
 
 
 @pytest.mark.parametrize(

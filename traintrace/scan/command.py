@@ -57,6 +57,9 @@ def run_scan(paths: Sequence[str], format_: Format, otlp_endpoint: str | None) -
     if not scan.failed or _jobs(scan):
         _print(scan, spans, format_)
     delivered = asyncio.run(_deliver(receiver, spans)) if receiver else True
+    states = scan.engine.snapshot.sources.values()
+    if receiver and not all(record.quiet for s in states for record in s.records.values()):
+        log.info("held back the spans that may still change; scan again once those runs are idle")
     return int(scan.failed or not delivered)
 
 
@@ -103,6 +106,9 @@ def _warn(scan: Scan, spool: str) -> None:
         log.warning("%d more records were skipped", scan.rejected - _LOGGED_REJECTIONS)
     for path, problem in sorted(scan.problems.items()):
         log.warning("%s: %s", shown(path), problem)
+    for path, reading in sorted(scan.held_back.items()):
+        place = f"{shown(path)}:{reading.cursor.line + 1}"
+        log.warning("%s: %d bytes left unread: not one whole record", place, reading.held_back)
     if not scan.files:
         states = scan.engine.snapshot.sources.values()
         names = [n for s in states for f in s.source.platform.formats for n in f.file_names]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from agent.engine import Engine
 from agent.model.observations import Batch, Rejection
+from agent.readers.cursor import Reading
 from agent.readers.discovery import Walker, root_of
 from agent.readers.files import FileSet
 from agent.runner.tree import committed_in
@@ -29,6 +30,7 @@ class Scan:
     problems: dict[str, str] = field(default_factory=dict)  # paths that gave nothing, and why
     rejections: list[Rejection] = field(default_factory=list)  # the first of them
     rejected: int = 0
+    held_back: dict[str, Reading] = field(default_factory=dict)
 
     @property
     def failed(self) -> bool:
@@ -47,7 +49,7 @@ def scan_paths(
 ) -> Scan:
     """With `close_open_jobs`, jobs that may yet change get their spans too, as they stand."""
     # A scan has no "before we started", so nothing is history and every span is in time.
-    policy = Policy(tracing=tracing, backfill=math.inf, seal_after=math.inf)
+    policy = Policy(tracing=tracing, backfill=math.inf, seal_after=math.inf, once=True)
     store = Store(database.connect(None), outbox_capacity=2**62)
     scan = Scan(Engine(store, sources, policy, time.time(), first_start=0.0))
     files = FileSet(sources, once=True)
@@ -66,11 +68,13 @@ def scan_paths(
             scan.rejections += faults[: _LISTED_REJECTIONS - len(scan.rejections)]
             scan.rejected += len(faults)
         scan.problems |= result.problems
+        scan.held_back |= result.held_back
         done |= result.progress
         on_progress(sum(done.values()), total)
         remaining = result.remaining
 
-    scan.engine.policy = replace(policy, close_run_after=-math.inf, close_all=close_open_jobs)
+    if close_open_jobs:
+        scan.engine.policy = replace(policy, close_run_after=-math.inf, close_all=True)
     for source in sources:
         now = time.time()
         completed = Pass(source.file_collector, now)

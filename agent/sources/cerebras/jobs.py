@@ -55,7 +55,9 @@ def _read_job(
     systems = values.texts(status.get("systems"))
     submitted_at = values.instant(meta.get("createTime"))
     conditions = _conditions(status)
-    ended_at = values.instant(status.get("completionTime")) or conditions.get(state)
+    ended_at = values.instant(status.get("completionTime")) or values.latest(
+        *(at for at, to in conditions if to is state)
+    )
     facts = JobFacts(
         job_id,
         Origin.API,
@@ -79,14 +81,16 @@ def _read_job(
             priority=values.text(spec.get("priority")), uid=values.text(user.get("uid"))
         ),
     )
-    entered = {phase: at for phase, at in conditions.items() if phase in ACTIVE}
-    if started_at := values.instant(status.get("executionTime")):
-        entered.setdefault(State.RUNNING, started_at)
+    entered = [(at, to) for at, to in conditions if to in ACTIVE]
+    started_at = values.instant(status.get("executionTime"))
+    if started_at and all(to is not State.RUNNING for _, to in entered):
+        entered.append((started_at, State.RUNNING))
     if submitted_at and (entered or state is State.PENDING):
-        entered[State.PENDING] = min([submitted_at, *entered.values()])
+        entered.append((min([submitted_at, *(at for at, _ in entered)]), State.PENDING))
     batch = Batch([facts])
-    batch.observations += (Transition(job_id, Origin.API, at, to) for to, at in entered.items())
-    if state not in entered and facts.ended_at is None:
+    batch.observations += (Transition(job_id, Origin.API, at, to) for at, to in entered)
+    reached_at = max((at for at, _ in entered), default=None)
+    if (reached_at, state) not in entered and facts.ended_at is None:
         batch.observations += noticed_change(job_id, state, jobs, now)
     known = jobs.get(job_id)
     if state is State.UNKNOWN and not (known and known.confirmed and known.state is state):
@@ -95,14 +99,12 @@ def _read_job(
     return batch
 
 
-def _conditions(status: Mapping[str, object]) -> dict[State, float]:
-    """Give the time at which the job first reached each state."""
-    reached: dict[State, float] = {}
-    for condition in map(values.mapping, values.sequence(status.get("conditions"))):
-        state = terms.state_of(values.text(condition.get("type")))
-        if at := values.instant(condition.get("lastTransitionTime")):
-            reached[state] = min(at, reached.get(state, at))
-    return reached
+def _conditions(status: Mapping[str, object]) -> list[tuple[float, State]]:
+    return [
+        (at, terms.state_of(values.text(condition.get("type"))))
+        for condition in map(values.mapping, values.sequence(status.get("conditions")))
+        if (at := values.instant(condition.get("lastTransitionTime")))
+    ]
 
 
 def _failure(status: Mapping[str, object]) -> Failure:

@@ -123,3 +123,13 @@ def test_a_poll_that_repeats_itself_is_not_a_change(rig):
         rig.wait(30)
 
     assert rig.jobs["j"].changed_at == T0
+
+
+def test_without_a_poller_the_platforms_saved_word_goes_stale():
+    rig = Rig(make_source("cerebras"), now=T0)
+    rig.observe(api(rig, State.PENDING), entered(State.PENDING, T0))
+    assert stuck_at(rig) == T0 + 1800
+
+    rig.wait(3600)
+
+    assert (rig.jobs["j"].state, stuck_at(rig)) == ("unknown", math.inf)

@@ -145,3 +145,14 @@ def test_the_operation_budget_goes_to_errors_and_then_the_slowest(rig):
     starts = {round(span.start - T0) for span in rig.spans("step")}
     assert len(starts) == len(rig.spans("step")) == 2000
     assert starts >= {*range(0, 5000, 100), *range(3600, 5000)}
+
+
+def test_an_endpoint_that_is_added_later_gets_whole_traces(tmp_path):
+    source, state = make_source("cerebras", csctl=["csctl"], watch=[]), tmp_path / "state.db"
+    untraced = Rig(source, now=T0, state=state, tracing=False)
+    live_through(untraced, "e", State.SUCCEEDED)
+    untraced.engine.close()
+
+    rig = Rig(source, now=T0 + 3600, state=state)
+
+    assert names(rig) == ["submitted", "pending", "running", "execute", "training run"]

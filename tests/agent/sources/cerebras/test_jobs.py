@@ -75,3 +75,15 @@ def test_an_unknown_layout_is_an_error_and_not_an_empty_list(tmp_path):
     path.write_text('{"items": [{"id": "wsjob-a"}]}')
 
     assert "meta.name" in read_sample("cerebras", path).problems[str(path)]
+
+
+def test_a_requeued_job_waits_from_its_latest_queueing(tmp_path):
+    times = {"Created": "10:00", "Scheduled": "10:05", "Queueing": "10:09"}
+    conditions = [{"type": k, "lastTransitionTime": f"2026-03-04T{v}Z"} for k, v in times.items()]
+    job = {"meta": {"name": "wsjob-a"}, "status": {"phase": "QUEUED", "conditions": conditions}}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+
+    job = read_sample("cerebras", tmp_path / "job.json").jobs["wsjob-a"]
+
+    assert [phase.name for phase in job.phases] == ["pending", "preparing", "pending"]
+    assert job.stuck_at == epoch("2026-03-04T10:39Z")
