@@ -87,7 +87,7 @@ class Engine:
     def tick(self, now: float) -> None:
         """Make the changes that need only time to pass."""
         for name, state in self.snapshot.sources.items():
-            if state.due and min(state.due.values()) <= now:
+            if state.next_change_at <= now:
                 self.apply(name, Batch(), now)
 
     def peek_spans(self, limit: int) -> dict[int, Span]:

@@ -176,6 +176,8 @@ def _convert(table: Mapping[str, Any], type_: Any, where: str) -> Any:
 
 
 def _hint(key: str, type_: Any, keys: str) -> str:
+    if "[" in keys:  # inside a table whose keys the user chooses
+        return ""
     section = functools.reduce(
         lambda outer, name: {f.name: f.type for f in msgspec.structs.fields(outer)}[name],
         filter(None, keys.split(".")),

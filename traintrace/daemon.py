@@ -93,7 +93,7 @@ def _work(
 ) -> list[Coroutine[Any, Any, None]]:
     work = [writer.keep_time(), Follower(config.sources, writer, health).run()]
     for source in config.sources:
-        work += (keep_polling(source, poller, writer, health) for poller in source.pollers)
+        work += (keep_polling(source, schedule, writer, health) for schedule in source.schedules)
     if receiver:
         work.append(keep_sending(receiver, writer, health))
     return work

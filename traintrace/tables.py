@@ -42,11 +42,9 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
             print(line.plain)
 
 
-def print_scan_tables(jobs: Sequence[JobDocument]) -> None:
-    if not jobs:
-        print("No jobs.")
-        return
-    print_table([_job_row(job) for job in jobs])
+def print_scan_tables(
+    jobs: Sequence[JobDocument], inventory: Mapping[str, Sequence[Mapping[str, object]]]
+) -> None:
     operations = [
         {
             "SUB-JOB": sub_job["sub_job_id"],
@@ -60,9 +58,36 @@ def print_scan_tables(jobs: Sequence[JobDocument]) -> None:
         for sub_job in job["sub_jobs"]
         for name, totals in sub_job["operations"].items()
     ]
-    if operations:
-        print()
-        print_table(operations)
+    tables = [
+        [_job_row(job) for job in jobs],
+        operations,
+        *([_inventory_row(part, item) for item in items] for part, items in inventory.items()),
+    ]
+    for index, rows in enumerate(filter(None, tables)):
+        if index:
+            print()
+        print_table(rows)
+    if not any(tables):
+        print(f"No {', '.join(inventory).replace('_', ' ') or 'jobs'}.")
+
+
+def _inventory_row(part: str, item: Mapping[str, object]) -> dict[str, object]:
+    row: dict[str, object] = {}
+    for key, value in item.items():
+        name = part.removesuffix("s") if key == "name" else key.removesuffix("_ratio")
+        row[name.upper().replace("_", "-")] = _cell(value, is_ratio=key.endswith("_ratio"))
+    return row
+
+
+def _cell(value: object, *, is_ratio: bool) -> object:
+    match value:
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:.2%}" if is_ratio else f"{value:g}"
+        case tuple():
+            return ",".join(value)
+    return value
 
 
 def _job_row(job: JobDocument) -> dict[str, object]:
@@ -70,6 +95,7 @@ def _job_row(job: JobDocument) -> dict[str, object]:
         closed = [p["seconds"] for p in job["phases"] if p["phase"] == name and p["end"]]
         return brief_duration(sum(closed)) if closed else None
 
+    latest = job["training"][-1] if job["training"] else {}
     compile_job = job["compile_job_id"]
     return {
         "SOURCE": job["source"],
@@ -81,6 +107,8 @@ def _job_row(job: JobDocument) -> dict[str, object]:
         "PENDING": spent("pending"),
         "PREPARING": spent("preparing"),
         "RUNNING": spent("running"),
+        "STEP": latest.get("step"),
+        "LOSS": latest.get("loss"),
         "RUN": job["run_id"] if job["run_id"] != job["job_id"] else None,
         "COMPILE": compile_job and f"{compile_job} ({job['correlation_method']})",
     }

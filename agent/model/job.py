@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from agent.model.journal import Journal
 from agent.model.observations import JobFacts, SubJobFacts
 from agent.model.states import ACTIVE, FINAL, Kind, State
 from agent.model.totals import OperationTotals
@@ -49,6 +50,7 @@ class Job(Struct, frozen=True, kw_only=True):
     last_activity_at: float | None  # the latest of all the job's own times
     phases: tuple[Phase, ...]
     sub_jobs: dict[str, SubJob]
+    journal: Journal
     stuck_at: float | None  # when the current phase becomes overdue
     history: bool  # it ended before its source was first watched
 
@@ -71,6 +73,17 @@ class Job(Struct, frozen=True, kw_only=True):
     def open_phase(self) -> Phase | None:
         if self.active and self.phases and self.phases[-1].end is None:
             return self.phases[-1]
+        return None
+
+    @property
+    def times_out_at(self) -> float | None:
+        """When the platform will end the job if nothing changes."""
+        facts = self.facts
+        if self.state is State.PENDING and facts.pending_timeout and self.submitted_at:
+            return self.submitted_at + facts.pending_timeout
+        # Without a feed of progress, we cannot tell when it was last busy.
+        if self.state is State.RUNNING and facts.idle_timeout and self.last_progress_at:
+            return max(self.last_progress_at, self.started_at or 0.0) + facts.idle_timeout
         return None
 
     def closed_seconds(self) -> dict[State, float]:

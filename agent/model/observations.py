@@ -4,10 +4,20 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from agent.model.states import FailureReason, Kind, Origin, RejectReason, State
+from agent.model.inventory import Inventory
+from agent.model.states import (
+    FailureReason,
+    Kind,
+    Origin,
+    PendingReason,
+    RejectReason,
+    RestartCause,
+    State,
+)
 from agent.model.totals import OperationTotals
 
 LIVE_FEED = ""  # the `log_id` of a live tail, which overlaps all of its sub-job's files
+SAVING_CHECKPOINT = "checkpoint"  # the name of the interval in which no progress is expected
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -15,6 +25,14 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     message: str | None = None
     exit_code: int | None = None
     node: str | None = None
+
+
+class Wait(Struct, frozen=True, omit_defaults=True):
+    """The platform's own account of why a job is pending. An empty one withdraws an earlier."""
+
+    reason: PendingReason | None = None  # only where its words clearly mean one
+    words: str | None = None
+    blocked_by: tuple[str, ...] = ()  # job ids
 
 
 class JobFacts(Struct, frozen=True, omit_defaults=True):
@@ -40,6 +58,14 @@ class JobFacts(Struct, frozen=True, omit_defaults=True):
     submitted_at: float | None = None
     ended_at: float | None = None
     failure: Failure | None = None
+    end_note: str | None = None  # for people: why a job that did not fail is over
+    nodes: int | None = None
+    priority: int | None = None  # lower goes first
+    wait: Wait | None = None
+    queue_position: int | None = None  # jobs ahead of it, so 0 is next
+    cache_hit: bool | None = None  # a compile that found its result ready
+    pending_timeout: float | None = None  # seconds until the platform ends a wait
+    idle_timeout: float | None = None  # seconds without progress until the platform ends the job
 
     # These three merge key by key.
     details: dict[str, str] = {}  # for people; views show them and never branch on them
@@ -57,6 +83,10 @@ class SubJobFacts(Struct, frozen=True, omit_defaults=True):
 
     state: State | None = None
     type: str | None = None
+    platform_state: str | None = None
+    model: str | None = None
+    accelerators: int | None = None
+    reason: str | None = None  # a label value, so a short code; "" withdraws an earlier one
 
 
 class JobMissing(Struct, frozen=True):
@@ -75,6 +105,70 @@ class Transition(Struct, frozen=True, order=True, omit_defaults=True, gc=False):
     state: State
     attempt: int = 0
     observed: bool = False  # `at` is when we noticed, because the platform gave no time
+
+
+class Interval(Struct, frozen=True, array_like=True, gc=False):
+    """A stretch within a phase. Say it again with its `end`, under the same name and start."""
+
+    job_id: str
+    name: str  # becomes a span's name, so it holds no id
+    start: float
+    end: float | None = None
+    note: str | None = None
+
+
+class Restart(Struct, frozen=True, array_like=True, gc=False):
+    """A run began again. Reports of one `attempt` count once, whichever job they come with."""
+
+    job_id: str
+    attempt: int  # the attempt that this began: 1 for the first restart
+    at: float | None
+    cause: RestartCause = RestartCause.UNKNOWN
+    note: str | None = None
+
+
+class Notice(Struct, frozen=True, order=True, array_like=True, gc=False):
+    """A warning or an error from the job's own log, for people to read."""
+
+    job_id: str
+    at: float
+    text: str
+
+
+class Progress(Struct, frozen=True, array_like=True, gc=False):
+    """The job is working. With no figures it is only a sign of life."""
+
+    job_id: str
+    at: float
+    step: int | None = None
+    loss: float | None = None  # may be NaN or infinite
+    samples_per_second: float | None = None
+    remaining: float | None = None  # seconds, by the job's own estimate
+    remaining_is_lower_bound: bool = False
+    evaluation: bool = False
+
+
+class Checkpoint(Struct, frozen=True, array_like=True, gc=False):
+    job_id: str
+    checkpoint_id: str
+    at: float
+    step: int | None = None
+    loss: float | None = None
+    type: str | None = None
+
+
+class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The latest use of a job's hardware. Ratios are means over its devices, and amounts sums."""
+
+    job_id: str
+    sub_job_id: str  # empty for a job that has none
+    at: float
+    accelerator_ratio: float | None = None
+    accelerator_memory_ratio: float | None = None
+    accelerator_memory_bytes: float | None = None
+    power_watts: float | None = None
+    cpu_ratio: float | None = None
+    memory_ratio: float | None = None
 
 
 class Operation(Struct, frozen=True, array_like=True, gc=False):
@@ -107,7 +201,20 @@ class OperationSamples(Struct, frozen=True):
     operations: tuple[Operation, ...]
 
 
-Observation = JobFacts | SubJobFacts | JobMissing | Transition | OperationLog | OperationSamples
+Observation = (
+    JobFacts
+    | SubJobFacts
+    | JobMissing
+    | Transition
+    | Interval
+    | Restart
+    | Notice
+    | Progress
+    | Checkpoint
+    | Usage
+    | OperationLog
+    | OperationSamples
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,8 +234,13 @@ class Batch:
     observations: list[Observation] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
     cursors: dict[str, bytes | None] = field(default_factory=dict)  # None forgets a cursor
+    inventories: list[Inventory] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.observations or self.rejections or self.cursors or self.inventories)
 
     def extend(self, other: "Batch") -> None:
         self.observations += other.observations
         self.rejections += other.rejections
         self.cursors |= other.cursors
+        self.inventories += other.inventories

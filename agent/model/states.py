@@ -50,3 +50,22 @@ class RejectReason(StrEnum):
     INVALID = "invalid"  # the right syntax, but a needed field is missing or wrong
     TOO_LARGE = "too_large"
     UNKNOWN_STATE = "unknown_state"  # the job is kept, as unknown
+
+
+class PendingReason(StrEnum):
+    CAPACITY = "capacity"  # other jobs hold what it needs
+    QUOTA = "quota"
+    CONCURRENCY_LIMIT = "concurrency_limit"  # only so many jobs of its kind may run at once
+    UNSCHEDULABLE = "unschedulable"  # it asks for more than exists
+    IDLE_CAPACITY = "idle_capacity"  # it fits, nothing is ahead of it, and still it waits
+    UNKNOWN = "unknown"
+
+
+class RestartCause(StrEnum):
+    PREEMPTED = "preempted"
+    RESCHEDULED = "rescheduled"
+    OUT_OF_MEMORY = "out_of_memory"
+    HARDWARE = "hardware"
+    STALLED = "stalled"
+    FAILURE = "failure"
+    UNKNOWN = "unknown"

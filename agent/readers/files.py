@@ -200,6 +200,7 @@ class FileSet:
             return False
         batch = into.batches[file.source.name]
         batch.observations += reading.batch.observations
+        batch.inventories += reading.batch.inventories
         batch.rejections += (replace(fault, where=path) for fault in reading.batch.rejections)
         saved = msgpack.encode(structs.replace(reading.cursor, signature=signature))
         if saved != committed.cursors[file.source.name].get(CURSOR_PREFIX + path):
@@ -230,7 +231,9 @@ class FileSet:
             raise FormatError(f"not a format that traintrace reads ({known})")
         at_rest = self._once or now - file.seen_since >= _AT_REST_SECONDS
         cursor = self._cursor(path, file, committed)
-        context = FileContext(path, status.st_mtime, committed.jobs[file.source.name])
+        context = FileContext(
+            path, status.st_mtime, committed.jobs[file.source.name], file.source.settings
+        )
         if isinstance(file.format, DocumentFormat):
             return read_document(content, file.format, cursor, context, at_rest=at_rest)
         return read_log(content, file.format, cursor, context, at_rest=at_rest, deadline=deadline)

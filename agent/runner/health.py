@@ -17,6 +17,7 @@ class Health:
 
     def __init__(self) -> None:
         self.collectors: dict[tuple[str, str], str | None] = {}  # the fault, or None when up
+        self.unavailable: dict[tuple[str, str], str] = {}  # collectors that may not run, and why
         self.roots: dict[tuple[str, str], RootStatus] = {}  # by source and watched path
         self.parts: dict[str, str | None] = {}  # the state file and the span receiver
 
@@ -24,6 +25,14 @@ class Health:
         key = (source, collector)
         _log_change(f"{source}/{collector}", self.collectors.get(key), fault)
         self.collectors = self.collectors | {key: fault}
+        self.unavailable = {other: why for other, why in self.unavailable.items() if other != key}
+
+    def report_unavailable(self, source: str, collector: str, why: str) -> None:
+        key = (source, collector)
+        if key not in self.unavailable:
+            log.info("%s/%s is unavailable: %s", source, collector, why)
+        self.unavailable = self.unavailable | {key: why}
+        self.collectors = {other: fault for other, fault in self.collectors.items() if other != key}
 
     def report_part(self, part: str, fault: str | None) -> None:
         _log_change(part, self.parts.get(part), fault)

@@ -8,29 +8,38 @@ import time
 from agent.model.values import brief_duration
 from agent.runner.health import Health
 from agent.runner.writer import CommitError, Writer
-from agent.seam.collectors import PollContext, Poller, PollError
-from agent.seam.source import Source
+from agent.seam.collectors import JOBS_COLLECTOR, PollContext, PollError, UnavailableError
+from agent.seam.source import Schedule, Source
 from agent.tracking.step import Pass
 
 log = logging.getLogger(__name__)
 
 _MAX_BACKOFF_INTERVALS = 8
 _MAX_BACKOFF_SECONDS = 300.0
+_UNAVAILABLE_RETRY_SECONDS = 3600.0  # rights are granted, and clusters upgraded
+_FRESH_INTERVALS = 3
 
 
-async def keep_polling(source: Source, poller: Poller, writer: Writer, health: Health) -> None:
-    failures = 0
+async def keep_polling(source: Source, schedule: Schedule, writer: Writer, health: Health) -> None:
+    name, interval, failures = schedule.poller.name, schedule.interval, 0
     while True:
         began = time.monotonic()
-        fault = await _poll_once(source, poller, writer)
-        health.report(source.name, poller.name, fault)
-        failures = failures + 1 if fault else 0
-        if failures:
-            await asyncio.sleep(_backoff(poller.interval, failures))
+        try:
+            await _poll(source, schedule, writer)
+        except PollError as error:
+            if isinstance(error, UnavailableError) and name != JOBS_COLLECTOR:
+                health.report_unavailable(source.name, name, str(error))
+                pause = _UNAVAILABLE_RETRY_SECONDS
+            else:
+                health.report(source.name, name, str(error))
+                failures += 1
+                pause = max(_backoff(interval, failures), error.retry_after or 0.0)
         else:
+            health.report(source.name, name, None)
+            failures = 0
             # A slow platform gets a rest too, or we would always have a call open on it.
-            spent = time.monotonic() - began
-            await asyncio.sleep(max(poller.interval - spent, poller.interval / 2))
+            pause = max(interval - (time.monotonic() - began), interval / 2)
+        await asyncio.sleep(pause)
 
 
 def _backoff(interval: float, failures: int) -> float:
@@ -38,19 +47,22 @@ def _backoff(interval: float, failures: int) -> float:
     return max(interval, min(wait, _MAX_BACKOFF_SECONDS) * random.uniform(0.8, 1.0))
 
 
-async def _poll_once(source: Source, poller: Poller, writer: Writer) -> str | None:
-    """Poll and commit. Give the fault, if there was one."""
-    snapshot, now = writer.snapshot, time.time()
+async def _poll(source: Source, schedule: Schedule, writer: Writer) -> None:
+    """Poll and commit. Whatever goes wrong comes out as a `PollError`."""
+    snapshot, now, name = writer.snapshot, time.time(), schedule.poller.name
     context = PollContext(now, snapshot.sources[source.name].jobs, snapshot.cursors[source.name])
     try:
-        async with asyncio.timeout(poller.timeout):
-            batch = await poller.poll(context)
-        await writer.apply(source.name, batch, Pass(poller.name, now))
-    except TimeoutError:
-        return f"no answer within {brief_duration(poller.timeout)}"
-    except (PollError, CommitError) as error:
-        return str(error)
+        async with asyncio.timeout(schedule.timeout):
+            batch = await schedule.poller.poll(context)
+        # The next poll will take about as long as this one, and a busy machine adds a little.
+        fresh_for = _FRESH_INTERVALS * (schedule.interval + time.time() - now) + 5.0
+        await writer.apply(source.name, batch, Pass(name, now, fresh_for))
+    except PollError:
+        raise
+    except TimeoutError as error:
+        raise PollError(f"no answer within {brief_duration(schedule.timeout)}") from error
+    except CommitError as error:
+        raise PollError(str(error)) from error
     except Exception as error:
-        log.exception("%s/%s crashed", source.name, poller.name)
-        return f"the collector crashed with {type(error).__name__}"
-    return None
+        log.exception("%s/%s crashed", source.name, name)
+        raise PollError(f"the collector crashed with {type(error).__name__}") from error

@@ -124,7 +124,7 @@ class Tree:
                 partial(self.files.read, paths, self._forest.roots(), committed_in(writer.snapshot))
             )
             for source, batch in result.batches.items():
-                if batch.observations or batch.cursors or batch.rejections:
+                if batch:
                     await writer.apply(source, batch)
             self.files.adopt(result)
             failures |= result.failures

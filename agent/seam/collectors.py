@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from agent.model.job import Job
 from agent.model.observations import Batch, Observation, Rejection
@@ -12,6 +12,14 @@ JOBS_COLLECTOR = "jobs"  # its last success is the clock that alert rules trust
 
 class PollError(Exception):
     """The poll failed and changed nothing. The message must hold no credential."""
+
+    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # the least wait, when throttled or refused a login
+
+
+class UnavailableError(PollError):
+    """This user or this release may not make the call at all. That is no outage."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +33,10 @@ class PollContext:
 class Poller:
     name: str
     poll: Callable[[PollContext], Awaitable[Batch]]
-    interval: float
-    timeout: float
+    # Defaults for this collector, where the source's own `interval` and `timeout` do not suit.
+    interval: float | None = None
+    timeout: float | None = None
+    before_sealing: bool = False  # it has last words on a job, so sealing waits for it
 
 
 class FormatError(Exception):
@@ -38,6 +48,7 @@ class FileContext:
     path: str
     modified_at: float
     jobs: Mapping[str, Job]
+    settings: Any  # the source's, of its platform's `settings_type`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

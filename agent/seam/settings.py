@@ -30,7 +30,7 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def require_positive(self, *names: str) -> None:
         for name in names:
-            if getattr(self, name) <= 0:
+            if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"`{name}` must be more than zero")
 
 
@@ -43,6 +43,15 @@ class StuckAfter(Section, frozen=True, kw_only=True):
         return float(getattr(self, phase.value))
 
 
+class CollectorSettings(Section, frozen=True, kw_only=True):
+    enabled: bool = True
+    interval: Duration | None = None
+    timeout: Duration | None = None
+
+    def __post_init__(self) -> None:
+        self.require_positive("interval", "timeout")
+
+
 class SourceSettings(Section, frozen=True, kw_only=True, tag_field="type"):
     name: str = ""  # the platform's name when empty
     watch: tuple[Text, ...] = ()
@@ -50,6 +59,7 @@ class SourceSettings(Section, frozen=True, kw_only=True, tag_field="type"):
     timeout: Duration = Duration.parse("2m")
     stuck_after: StuckAfter = field(default_factory=StuckAfter)
     labels: tuple[Text, ...] = ()
+    collectors: dict[str, CollectorSettings] = {}
 
     def __post_init__(self) -> None:
         self.require_positive("interval", "timeout")

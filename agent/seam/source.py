@@ -1,13 +1,13 @@
 """A platform, and one configured cluster or account on it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from agent.model.job import Job, Relation
 from agent.model.states import Kind
 from agent.seam.collectors import JOBS_COLLECTOR, FileFormat, Poller
-from agent.seam.settings import SettingsError, SourceSettings
+from agent.seam.settings import CollectorSettings, SettingsError, SourceSettings
 
 FILES_COLLECTOR = "files"
 
@@ -36,12 +36,34 @@ class Platform:
     is_local_id: Callable[[str], bool] = lambda _: False
 
 
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    poller: Poller
+    interval: float
+    timeout: float
+
+
+def _schedules(pollers: Sequence[Poller], settings: SourceSettings) -> Iterator[Schedule]:
+    names = [poller.name for poller in pollers]
+    for name in sorted(settings.collectors.keys() - names):
+        raise SettingsError(f"collectors.{name}: this source polls only {names}")
+    for poller in pollers:
+        chosen = settings.collectors.get(poller.name, CollectorSettings())
+        if chosen.enabled:
+            yield Schedule(
+                poller,
+                chosen.interval or poller.interval or settings.interval,
+                chosen.timeout or poller.timeout or settings.timeout,
+            )
+
+
 class Source:
     def __init__(self, platform: Platform, settings: SourceSettings) -> None:
         self.platform = platform
         self.settings = settings
         self.name = settings.name or platform.name
-        self.pollers = tuple(platform.make_pollers(settings))
+        self.schedules = tuple(_schedules(platform.make_pollers(settings), settings))
+        self.pollers = tuple(schedule.poller for schedule in self.schedules)
         self.polls_jobs = any(poller.name == JOBS_COLLECTOR for poller in self.pollers)
         self.file_collector = FILES_COLLECTOR if self.polls_jobs else JOBS_COLLECTOR
         if not self.pollers and not settings.watch:
@@ -55,4 +77,7 @@ class Source:
     @property
     def job_collectors(self) -> set[str]:
         """The collectors that must each have reported before a finished job is sealed."""
-        return {JOBS_COLLECTOR, self.file_collector} if self.settings.watch else {JOBS_COLLECTOR}
+        return {
+            *([self.file_collector] if self.settings.watch else []),
+            *(p.name for p in self.pollers if p.name == JOBS_COLLECTOR or p.before_sealing),
+        }

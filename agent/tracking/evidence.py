@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from agent.model.journal import Journal
 from agent.model.observations import (
     JobFacts,
     JobMissing,
@@ -15,6 +16,7 @@ from agent.model.observations import (
     Transition,
 )
 from agent.model.values import earliest, latest
+from agent.tracking.journal import merge_journal
 
 Report = TypeVar("Report", JobFacts, SubJobFacts)
 
@@ -29,6 +31,7 @@ class Evidence(Struct, frozen=True, omit_defaults=True):
     transitions: tuple[Transition, ...] = ()
     logs: dict[tuple[str, str], OperationLog] = {}  # by sub-job and log id
     missing_at: float | None = None
+    journal: Journal = Journal()
 
 
 def merge(evidence: Evidence, observations: Iterable[Observation]) -> Evidence:
@@ -37,6 +40,7 @@ def merge(evidence: Evidence, observations: Iterable[Observation]) -> Evidence:
     sub_job_reports = dict(evidence.sub_job_reports)
     logs = dict(evidence.logs)
     missing_at = evidence.missing_at
+    others: list[Observation] = []
     for seen in observations:
         match seen:
             case JobFacts():
@@ -51,12 +55,15 @@ def merge(evidence: Evidence, observations: Iterable[Observation]) -> Evidence:
                 logs[key] = _larger(logs[key], seen) if key in logs else seen
             case JobMissing():
                 missing_at = latest(missing_at, seen.at)
+            case _:
+                others.append(seen)
     return Evidence(
         reports=_still_telling([*evidence.reports, *reports]) if reports else evidence.reports,
         sub_job_reports=sub_job_reports,
         transitions=tuple(sorted({*evidence.transitions, *transitions})[-_MAX_TRANSITIONS:]),
         logs=logs,
         missing_at=missing_at,
+        journal=merge_journal(evidence.journal, others) if others else evidence.journal,
     )
 
 

@@ -40,7 +40,10 @@ def resolve(
     """Only a poller keeps the platform's word current. A scan takes saved words as they are."""
     facts = overlay(evidence.reports) if evidence.reports else JobFacts(job_id, Origin.FILE, 0.0)
     logs = evidence.logs.values()
-    last_progress_at = latest(*(log.last_at for log in logs))
+    journal = evidence.journal
+    last_progress_at = latest(journal.last_progress_at, *(log.last_at for log in logs))
+    if last_progress_at is not None:
+        last_progress_at = latest(last_progress_at, journal.last_saved_at)
     verdict = _judge(evidence, last_progress_at, now, polled=source.polls_jobs or saved_words_hold)
     state = verdict.state
 
@@ -76,7 +79,10 @@ def resolve(
         last_activity_at=last_activity_at,
         phases=phases,
         sub_jobs=_sub_jobs(job_id, evidence, state),
-        stuck_at=_stuck_at(state, phases, last_progress_at, source),
+        journal=journal,
+        stuck_at=None
+        if state is State.RUNNING and journal.saving_checkpoint
+        else _stuck_at(state, phases, last_progress_at, source),
         history=state in FINAL and (ended_at or last_activity_at or 0.0) < first_start,
     )
     return Resolved(job, verdict.expires_at)

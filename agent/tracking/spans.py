@@ -1,10 +1,11 @@
 """Describes jobs as spans. IDs depend only on the platform's ids, so they survive restarts."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from agent.model.job import Job, SubJob
+from agent.model.job import Job, Phase, SubJob
 from agent.model.observations import Operation
 from agent.model.spans import Attributes, Span, SpanLink
 from agent.model.states import State
@@ -65,14 +66,19 @@ def _span(
 
 def extent_of(job: Job, announced_at: float | None = None) -> tuple[float, float] | None:
     """Give the times that enclose everything known of the job, if it has any."""
+    journal_times = [
+        *(at for interval in job.journal.intervals for at in (interval.start, interval.end)),
+        *(restart.at for restart in job.journal.restarts),
+    ]
     start = earliest(
         announced_at,
         job.submitted_at,
         job.ended_at,
         *(phase.start for phase in job.phases),
         *(sub_job.first_operation_at for sub_job in job.sub_jobs.values()),
+        *journal_times,
     )
-    end = latest(announced_at, job.last_activity_at)
+    end = latest(announced_at, job.last_activity_at, *journal_times)
     return None if start is None or end is None else (start, end)
 
 
@@ -80,11 +86,16 @@ def submitted_span(job: Job, at: float) -> Span:
     return _span(job, ("submitted",), "submitted", (at, at), _identity(job))
 
 
-def phase_spans(job: Job, *, closing: bool) -> Iterator[Span]:
-    """Give the phases that have closed, and when `closing` the job, those that never did."""
+def _phase_paths(job: Job) -> Iterator[tuple[Phase, tuple[str, ...]]]:
     occurrences: Counter[State] = Counter()
     for phase in job.phases:
         occurrences[phase.name] += 1
+        yield phase, ("phase", phase.name.value, str(occurrences[phase.name]))
+
+
+def phase_spans(job: Job, *, closing: bool) -> Iterator[Span]:
+    """Give the phases that have closed, and when `closing` the job, those that never did."""
+    for phase, path in _phase_paths(job):
         end = phase.end
         if end is None and closing:
             later = (other.start for other in job.phases if other.start > phase.start)
@@ -93,7 +104,7 @@ def phase_spans(job: Job, *, closing: bool) -> Iterator[Span]:
             continue
         yield _span(
             job,
-            ("phase", phase.name.value, str(occurrences[phase.name])),
+            path,
             phase.name.value,
             (phase.start, end),
             {
@@ -102,6 +113,40 @@ def phase_spans(job: Job, *, closing: bool) -> Iterator[Span]:
                 "training.end.unknown": phase.end is None or None,
             },
         )
+
+
+def journal_spans(job: Job) -> Iterator[Span]:
+    """Give the sub-phases that have closed, and a marker for each restart."""
+    phases = list(_phase_paths(job))
+    for interval in job.journal.intervals:
+        if interval.end is None:
+            continue
+        within = (
+            path
+            for phase, path in reversed(phases)
+            if phase.start <= interval.start and interval.end <= (phase.end or math.inf)
+        )
+        yield _span(
+            job,
+            ("interval", interval.name, f"{interval.start:.6f}"),
+            interval.name,
+            (interval.start, interval.end),
+            {"training.note": interval.note},
+            parent=next(within, ()),
+        )
+    for restart in job.journal.restarts:
+        if restart.at is not None:
+            yield _span(
+                job,
+                ("restart", str(restart.attempt)),
+                "restart",
+                (restart.at, restart.at),
+                {
+                    "training.attempt": restart.attempt,
+                    "training.restart.cause": restart.cause.value,
+                    "training.note": restart.note,
+                },
+            )
 
 
 def job_span(job: Job, extent: tuple[float, float], compile_job: Job | None) -> Span:
@@ -120,6 +165,8 @@ def job_span(job: Job, extent: tuple[float, float], compile_job: Job | None) -> 
         "training.job.systems": list(facts.systems) if facts.systems else None,
         "training.job.accelerators": facts.accelerators,
         "training.job.accelerator_type": facts.accelerator_type,
+        "training.job.priority": facts.priority,
+        "training.job.cache_hit": facts.cache_hit,
         "training.job.compile_job_id": job.relation.compile_job_id if job.relation else None,
         "training.job.exit_code": failure.exit_code if failed and failure else None,
         "training.job.failed_node": failure.node if failed and failure else None,
@@ -137,7 +184,12 @@ def sub_job_spans(job: Job, job_extent: tuple[float, float]) -> Iterator[Span]:
             ("sub_job", sub_job_id),
             f"sub_job {sub_job.facts.type}" if sub_job.facts.type else "sub_job",
             job_extent if job.confirmed else _operating(sub_job) or job_extent,
-            {"training.sub_job.id": sub_job_id, "training.sub_job.state": sub_job.state.value},
+            {
+                "training.sub_job.id": sub_job_id,
+                "training.sub_job.state": sub_job.state.value,
+                "training.sub_job.model": sub_job.facts.model,
+                "training.sub_job.accelerators": sub_job.facts.accelerators,
+            },
             error="the sub-job failed" if sub_job.state is State.FAILED else None,
         )
 

@@ -1,5 +1,6 @@
 """What is remembered about a source. Published values are never changed, only replaced."""
 
+import math
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -10,6 +11,7 @@ from agent.model.spans import Span
 from agent.model.totals import Histogram
 from agent.seam.source import Source
 from agent.tracking.evidence import Evidence
+from agent.tracking.inventory import Stock
 
 
 class JobRecord(Struct, frozen=True, omit_defaults=True):
@@ -45,6 +47,11 @@ class SourceState:
     jobs: dict[str, Job] = field(default_factory=dict)
     due: dict[str, float] = field(default_factory=dict)  # when time alone will change a job
     unsealed: frozenset[str] = frozenset()  # final, and waiting for collectors to report
+    stock: Stock = field(default_factory=Stock)
+
+    @property
+    def next_change_at(self) -> float:
+        return min(self.stock.next_change_at, min(self.due.values(), default=math.inf))
 
 
 @dataclass(frozen=True, slots=True)

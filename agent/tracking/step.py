@@ -1,5 +1,6 @@
 """One step of tracking: a source's state and a batch in, the next state and its changes out."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from agent.seam.collectors import JOBS_COLLECTOR
 from agent.tracking import spans
 from agent.tracking.counting import final_counts, operation_counts, operation_durations
 from agent.tracking.evidence import merge
+from agent.tracking.inventory import Stock
 from agent.tracking.resolve import resolve
 from agent.tracking.state import Changes, JobRecord, Policy, SourceState
 
@@ -24,6 +26,7 @@ class Pass:
 
     collector: str
     started_at: float
+    fresh_for: float = math.inf  # how long the inventory that it brought can be trusted
 
 
 def advance(
@@ -36,7 +39,8 @@ def advance(
     review_all: bool = False,
 ) -> tuple[SourceState, Changes]:
     """Apply a batch and the passing of time. `review_all` rebuilds every job from its record."""
-    step = _Step(state, policy, now)
+    stale_at = now + (completed.fresh_for if completed else math.inf)
+    step = _Step(state, state.stock.updated(batch.inventories, stale_at, now), policy, now)
     to_review = {job_id for job_id, due in state.due.items() if due <= now}
     if review_all:
         to_review |= state.records.keys()
@@ -52,7 +56,8 @@ def advance(
 
 
 class _Step:
-    def __init__(self, state: SourceState, policy: Policy, now: float) -> None:
+    def __init__(self, state: SourceState, stock: Stock, policy: Policy, now: float) -> None:
+        self._stock = stock
         self._before = state
         self._source = state.source
         self._policy = policy
@@ -264,12 +269,14 @@ class _Step:
         if extent is None:
             return
         offered = self._changes.spans
-        if not was_closed:
+        known = self._before.jobs.get(job.job_id)
+        if not was_closed and (record.closed or known is None or _gist(known) != _gist(job)):
             if record.announced_at is not None:
                 offered.append(spans.submitted_span(job, record.announced_at))
             # A client's times lag, so wait for the platform's where it will give them.
             if record.closed or job.confirmed or not self._source.polls_jobs:
                 offered += spans.phase_spans(job, closing=record.closed)
+                offered += spans.journal_spans(job)
             if record.closed:
                 offered.append(spans.job_span(job, extent, self._compile_of(job)))
         samples = self._samples.get(job.job_id, ())
@@ -323,7 +330,13 @@ class _Step:
     def result(self) -> tuple[SourceState, Changes]:
         jobs = self._jobs if self.reviewed else self._before.jobs
         state = SourceState(
-            self._source, self._record, self._records, jobs, self._due, frozenset(self._unsealed)
+            self._source,
+            self._record,
+            self._records,
+            jobs,
+            self._due,
+            frozenset(self._unsealed),
+            self._stock,
         )
         return state, self._changes
 
@@ -331,4 +344,11 @@ class _Step:
 def _gist(job: Job) -> Iterable[object]:
     """Give what makes a job look different, leaving out when each report was made."""
     sub_jobs = [(replace(sub.facts, at=0.0), sub.operations) for sub in job.sub_jobs.values()]
-    return job.state, replace(job.facts, at=0.0), job.phases, job.last_activity_at, sub_jobs
+    return (
+        job.state,
+        replace(job.facts, at=0.0),
+        job.phases,
+        job.last_activity_at,
+        job.journal,
+        sub_jobs,
+    )

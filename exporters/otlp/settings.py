@@ -30,8 +30,7 @@ class OtlpSettings(Section, frozen=True, kw_only=True):
     max_pending_spans: Annotated[int, Meta(gt=0)] = 200_000
 
     def __post_init__(self) -> None:
-        if self.timeout is not None:
-            self.require_positive("timeout")
+        self.require_positive("timeout")
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from agent.model.job import Job
-from agent.model.states import PHASES, FailureReason
+from agent.model.observations import Progress, Usage
+from agent.model.states import PHASES, FailureReason, State
 from agent.model.totals import Histogram, OperationTotals
 from agent.model.values import label_name
 from exporters.prometheus.metric import Metric, Sample, single
@@ -59,6 +60,39 @@ def _per_operation(
 
 def _timestamp(event: str, help_: str, read: Callable[[Job], float | None]) -> Metric[Job]:
     return Metric(f"training_job_{event}_timestamp_seconds", "gauge", help_, (), single(read))
+
+
+def _latest(
+    read: Callable[[Progress], float | None], *, evaluation: bool = False
+) -> Callable[[Job], list[Sample]]:
+    def figure(job: Job) -> float | None:
+        points = job.journal.evaluation if evaluation else job.journal.training
+        return read(points[-1]) if points else None
+
+    return single(figure)
+
+
+def _finish_estimate(job: Job) -> Iterator[Sample]:
+    points = job.journal.training[-1:] + job.journal.evaluation[-1:]
+    point = max(points, key=lambda point: point.at, default=None)
+    if job.active and point and point.remaining is not None:
+        yield ("lower" if point.remaining_is_lower_bound else "none",), point.at + point.remaining
+
+
+def _usage(name: str, help_: str, read: Callable[[Usage], float | None]) -> Metric[Job]:
+    return Metric(
+        f"training_job_{name}",
+        "gauge",
+        help_,
+        ("sub_job_id",),
+        lambda job: [((usage.sub_job_id,), read(usage)) for usage in job.journal.usage],
+        stable=False,
+    )
+
+
+def _sub_job_info(job: Job) -> Iterator[Sample]:
+    for sub_job_id, sub_job in job.sub_jobs.items():
+        yield (sub_job_id, sub_job.facts.type, sub_job.facts.model, sub_job.facts.reason), 1
 
 
 STUCK_AT: Metric[Job] = Metric(
@@ -186,5 +220,93 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         ("sub_job_id", "state"),
         lambda job: [((id_, sub_job.state), 1) for id_, sub_job in job.sub_jobs.items()],
     ),
+    Metric(
+        "training_sub_job_info",
+        "gauge",
+        "What a sub-job is, and the platform's code for why it is in its state.",
+        ("sub_job_id", "type", "model", "reason"),
+        _sub_job_info,
+    ),
+    Metric(
+        "training_sub_job_accelerators",
+        "gauge",
+        "Accelerators that a sub-job has asked for. One that shares another's has 0.",
+        ("sub_job_id",),
+        lambda job: [((id_,), sub_job.facts.accelerators) for id_, sub_job in job.sub_jobs.items()],
+    ),
+    Metric(
+        "training_job_priority",
+        "gauge",
+        "The job's priority. Lower goes first.",
+        (),
+        single(lambda job: job.facts.priority),
+    ),
+    Metric(
+        "training_job_queue_position",
+        "gauge",
+        "Jobs queued ahead of this pending job, so 0 is next.",
+        (),
+        single(lambda job: job.facts.queue_position if job.state is State.PENDING else None),
+    ),
+    Metric(
+        "training_job_compile_cache_hit",
+        "gauge",
+        "On a compile job: 1 if its result was in the cache, 0 if it had to be built.",
+        (),
+        single(lambda job: job.facts.cache_hit),
+    ),
+    _timestamp(
+        "timeout",
+        "When the platform's pending or idle timeout will end the job, if nothing changes.",
+        lambda job: job.times_out_at,
+    ),
+    _timestamp(
+        "last_checkpoint",
+        "When the job's newest checkpoint was saved.",
+        lambda job: job.journal.last_saved_at,
+    ),
+    Metric(
+        "training_job_step", "gauge", "The latest training step.", (), _latest(lambda p: p.step)
+    ),
+    Metric(
+        "training_job_loss", "gauge", "The latest training loss.", (), _latest(lambda p: p.loss)
+    ),
+    Metric(
+        "training_job_eval_loss",
+        "gauge",
+        "The latest evaluation loss.",
+        (),
+        _latest(lambda point: point.loss, evaluation=True),
+    ),
+    Metric(
+        "training_job_samples_per_second",
+        "gauge",
+        "The latest training rate, as the job reports it.",
+        (),
+        _latest(lambda point: point.samples_per_second),
+    ),
+    Metric(
+        "training_job_estimated_end_timestamp_seconds",
+        "gauge",
+        "When the job expects to finish. With `bound` lower, that is the earliest time.",
+        ("bound",),
+        _finish_estimate,
+        stable=False,
+    ),
+    _usage("usage_timestamp_seconds", "When the usage figures were measured.", lambda u: u.at),
+    _usage("accelerator_usage_ratio", "Mean use of accelerators.", lambda u: u.accelerator_ratio),
+    _usage(
+        "accelerator_memory_usage_ratio",
+        "Share of accelerator memory in use.",
+        lambda usage: usage.accelerator_memory_ratio,
+    ),
+    _usage(
+        "accelerator_memory_used_bytes",
+        "Accelerator memory in use, over all devices.",
+        lambda usage: usage.accelerator_memory_bytes,
+    ),
+    _usage("accelerator_power_watts", "Power drawn by all accelerators.", lambda u: u.power_watts),
+    _usage("cpu_usage_ratio", "Mean use of the hosts' CPUs.", lambda u: u.cpu_ratio),
+    _usage("memory_usage_ratio", "Share of the hosts' memory in use.", lambda u: u.memory_ratio),
     *OPERATION_METRICS,
 )

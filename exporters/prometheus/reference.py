@@ -4,11 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from exporters.prometheus.agent_metrics import AGENT_METRICS
+from exporters.prometheus.inventory_metrics import INVENTORY_METRICS
 from exporters.prometheus.job_metrics import JOB_METRICS
 from exporters.prometheus.metric import Metric
 from exporters.prometheus.source_metrics import SOURCE_METRICS
 
-ALL_METRICS: tuple[Metric[Any], ...] = (*JOB_METRICS, *SOURCE_METRICS, *AGENT_METRICS)
+ALL_METRICS: tuple[Metric[Any], ...] = (
+    *JOB_METRICS,
+    *SOURCE_METRICS,
+    *INVENTORY_METRICS,
+    *AGENT_METRICS,
+)
 
 _INTRODUCTION = """\
 # Metrics
@@ -36,6 +42,11 @@ def reference_page() -> str:
             _INTRODUCTION,
             _section("Per job", "These also have `source` and `job_id`.", JOB_METRICS),
             _section("Per source", "These also have `source`.", SOURCE_METRICS),
+            _section(
+                "Capacity and cluster",
+                "These also have `source`. They leave after three missed polls.",
+                INVENTORY_METRICS,
+            ),
             _section("The agent", "The usual `process_*` metrics follow these.", AGENT_METRICS),
         ]
     )

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from agent.engine import Snapshot
@@ -12,6 +13,7 @@ from agent.model.states import State
 from agent.runner.health import Health
 from agent.tracking.state import SourceState
 from exporters.prometheus.agent_metrics import AGENT_METRICS
+from exporters.prometheus.inventory_metrics import INVENTORY_METRICS
 from exporters.prometheus.job_metrics import JOB_METRICS, OPERATION_METRICS, STUCK_AT
 from exporters.prometheus.metric import Metric, label_text
 from exporters.prometheus.source_metrics import SOURCE_METRICS, SourceView
@@ -56,20 +58,23 @@ class Scraper:
         self, snapshot: Snapshot, health: Health, now: float, *, openmetrics: bool = False
     ) -> list[bytes]:
         """Give the scrape in parts, without OpenMetrics' closing line."""
-        jobs = [job for s in snapshot.sources.values() for job in self._shown(s, now)]
+        shown = {name: self._shown(s, now) for name, s in snapshot.sources.items()}
+        jobs = chain.from_iterable(shown.values())
         with self._lock:
             cache = self._cache
             self._cache = {id(job): cache.get(id(job)) or _render(job) for job in jobs}
             rows = list(self._cache.values())
         hidden = _shed(rows, self._max_series)
         views = [
-            (SourceView(state, health, hidden[name]), label_text([("source", name)]))
+            (SourceView(state, health, shown[name], hidden[name]), label_text([("source", name)]))
             for name, state in snapshot.sources.items()
         ]
+        stocks = [(view.state.stock.inventory, identity) for view, identity in views]
         columns = zip(*[row.texts for row in rows], strict=True)
         families: list[tuple[Metric[Any], bytes]] = [
             *zip(JOB_METRICS, map(b"".join, columns), strict=False),
             *((m, b"".join([m.render(*view) for view in views])) for m in SOURCE_METRICS),
+            *((m, b"".join([m.render(*each) for each in stocks])) for m in INVENTORY_METRICS),
             *((metric, metric.render(snapshot)) for metric in AGENT_METRICS),
         ]
         return [

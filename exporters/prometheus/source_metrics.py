@@ -3,22 +3,28 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import TypeVar
 
+from agent.model.job import Job
+from agent.model.observations import Restart
 from agent.model.states import FINAL, PHASES, Kind, RejectReason, State
 from agent.model.totals import OPERATION_BOUNDS, PHASE_BOUNDS, Histogram
+from agent.model.values import latest
 from agent.runner.health import Health
+from agent.tracking.journal import restarts_by_run
 from agent.tracking.state import SourceState
 from exporters.prometheus.metric import Metric, Sample, single
 
 Key = TypeVar("Key", bound=tuple[str, ...])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SourceView:
     state: SourceState
     health: Health
+    shown_jobs: Sequence[Job]
     hidden_series: int
 
     @property
@@ -28,6 +34,15 @@ class SourceView:
     @property
     def kinds(self) -> Sequence[Kind]:
         return self.state.source.platform.kinds
+
+    @cached_property
+    def restarts(self) -> dict[str, tuple[Restart, ...]]:
+        """By run, for the runs that have a job on show."""
+        by_run = restarts_by_run(self.state.jobs.values())
+        if not by_run:
+            return {}
+        shown = {job.run_id for job in self.shown_jobs}
+        return {run_id: restarts for run_id, restarts in by_run.items() if run_id in shown}
 
 
 def _from_zero(
@@ -51,6 +66,16 @@ def _operations(view: SourceView) -> list[Sample]:
         product(view.state.source.platform.operations),
         Histogram.of((), OPERATION_BOUNDS),
     )
+
+
+def _restarts(view: SourceView) -> Iterator[Sample]:
+    for run_id, restarts in view.restarts.items():
+        yield from Counter([(run_id, restart.cause) for restart in restarts]).items()
+
+
+def _last_restart(view: SourceView) -> Iterator[Sample]:
+    for run_id, restarts in view.restarts.items():
+        yield (run_id,), latest(*(restart.at for restart in restarts))
 
 
 def _up(view: SourceView) -> Iterator[Sample]:
@@ -112,6 +137,27 @@ SOURCE_METRICS: tuple[Metric[SourceView], ...] = (
         "Accelerators times seconds, added when a job finishes. Pending time is demand, not use.",
         ("user", "phase", "accelerator_type"),
         lambda view: view.state.record.fleet.accelerator_seconds.items(),
+    ),
+    Metric(
+        "training_run_restarts_total",
+        "counter",
+        "Times that a run was preempted, rescheduled or restarted.",
+        ("run_id", "cause"),
+        _restarts,
+    ),
+    Metric(
+        "training_run_last_restart_timestamp_seconds",
+        "gauge",
+        "When a run last began again.",
+        ("run_id",),
+        _last_restart,
+    ),
+    Metric(
+        "traintrace_collector_unavailable",
+        "gauge",
+        "1 for a collector that this user or release may not run. It has no `up` series.",
+        ("collector",),
+        lambda view: [((key[1],), 1) for key in view.health.unavailable if key[0] == view.name],
     ),
     Metric(
         "traintrace_collector_up",

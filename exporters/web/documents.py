@@ -1,6 +1,14 @@
 """Jobs as JSON. Times are RFC 3339 in UTC, and null means "not known"."""
 
+import math
+
+from msgspec.structs import asdict
+from prometheus_client.utils import floatToGoString
+
+from agent.model.inventory import Inventory
 from agent.model.job import Job, Phase, SubJob
+from agent.model.journal import Journal
+from agent.model.observations import Checkpoint, Notice, Progress, Restart, Usage
 from agent.model.states import State
 from agent.model.values import iso
 
@@ -41,6 +49,13 @@ def job_document(job: Job) -> Document:
         "last_error_at": _time(job.last_error_at),
         "stuck_at": _time(job.stuck_at),
         "phases": [_phase(phase) for phase in job.phases],
+        "times_out_at": _time(job.times_out_at),
+        "end_note": facts.end_note if job.final else None,
+        "nodes": facts.nodes,
+        "priority": facts.priority,
+        "queue_position": facts.queue_position if job.state is State.PENDING else None,
+        "cache_hit": facts.cache_hit,
+        **_journal(job.journal),
         "failure": failure
         and {
             "reason": failure.reason,
@@ -51,6 +66,41 @@ def job_document(job: Job) -> Document:
         "sub_jobs": [_sub_job(sub_job) for sub_job in job.sub_jobs.values()],
         "details": dict(sorted(facts.details.items())),
         "links": dict(sorted(facts.links.items())),
+    }
+
+
+def _journal(journal: Journal) -> Document:
+    return {
+        "sub_phases": [
+            {"name": i.name, "start": _time(i.start), "end": _time(i.end), "note": i.note}
+            for i in journal.intervals
+        ],
+        "restarts": [_entry(restart) for restart in journal.restarts],
+        "checkpoints": [_entry(checkpoint) for checkpoint in journal.checkpoints],
+        "training": [_entry(point) for point in journal.training],
+        "evaluation": [_entry(point) for point in journal.evaluation],
+        "usage": [_entry(usage) for usage in journal.usage],
+        "notices": [_entry(notice) for notice in journal.notices],
+    }
+
+
+def _entry(entry: Restart | Checkpoint | Progress | Usage | Notice) -> Document:
+    fields = asdict(entry) | {"at": _time(entry.at)}
+    return {k: _spelt(v) for k, v in fields.items() if k not in ("job_id", "evaluation")}
+
+
+def _spelt(value: object) -> object:
+    """JSON has no NaN or infinity, and null would hide a loss that has diverged."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return floatToGoString(value)
+    return value
+
+
+def inventory_document(inventory: Inventory) -> dict[str, list[Document]]:
+    return {
+        part: [{name: _spelt(value) for name, value in asdict(item).items()} for item in items]
+        for part, items in asdict(inventory).items()
+        if items is not None
     }
 
 
@@ -70,6 +120,10 @@ def _sub_job(sub_job: SubJob) -> Document:
         "sub_job_id": sub_job.facts.sub_job_id,
         "type": sub_job.facts.type,
         "state": sub_job.state,
+        "platform_state": sub_job.facts.platform_state,
+        "reason": sub_job.facts.reason or None,
+        "model": sub_job.facts.model,
+        "accelerators": sub_job.facts.accelerators,
         "operations": {
             name: {
                 "count": totals.durations.count,

@@ -26,7 +26,7 @@ from exporters.otlp.encoding import to_json
 from exporters.otlp.sender import BATCH_SPANS, send
 from exporters.otlp.settings import Receiver, find_receiver
 from exporters.prometheus.scrape import Scraper
-from exporters.web.documents import job_document
+from exporters.web.documents import Document, inventory_document, job_document
 from traintrace.config import Flags, load_config
 from traintrace.scan import Format
 from traintrace.scan.reading import Scan, scan_paths
@@ -125,12 +125,20 @@ def _jobs(scan: Scan) -> list[Job]:
     return sorted(jobs, key=lambda job: runs[job.run_id])
 
 
+def _inventory(scan: Scan) -> dict[str, list[Document]]:
+    parts: dict[str, list[Document]] = {}
+    for name, state in scan.engine.snapshot.sources.items():
+        for part, items in inventory_document(state.stock.inventory).items():
+            parts.setdefault(part, []).extend({"source": name, **item} for item in items)
+    return parts
+
+
 def _print(scan: Scan, spans: Sequence[Span], format_: Format) -> None:
     indented = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
     snapshot = scan.engine.snapshot
     match format_:
         case Format.TABLE:
-            print_scan_tables([job_document(job) for job in _jobs(scan)])
+            print_scan_tables([job_document(job) for job in _jobs(scan)], _inventory(scan))
         case Format.JSON:
             sys.stdout.buffer.write(orjson.dumps(_document(scan), option=indented))
         case Format.OTLP_JSON:
@@ -146,6 +154,7 @@ def _print(scan: Scan, spans: Sequence[Span], format_: Format) -> None:
 def _document(scan: Scan) -> dict[str, object]:
     return {
         "jobs": [job_document(job) for job in _jobs(scan)],
+        **_inventory(scan),
         "rejected_records": scan.rejected,
         "rejections": [
             {"file": text(r.where, 4096), "line": r.line, "reason": r.reason, "detail": r.detail}

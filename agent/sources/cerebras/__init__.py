@@ -3,7 +3,7 @@
 from agent.model.states import Kind
 from agent.seam.source import Platform
 from agent.sources.cerebras.correlation import correlate
-from agent.sources.cerebras.jobs import SAVED_JOBS
+from agent.sources.cerebras.jobs import SAVED_OUTPUT
 from agent.sources.cerebras.pollers import make_pollers
 from agent.sources.cerebras.run_meta import RUN_META
 from agent.sources.cerebras.settings import CerebrasSettings
@@ -13,7 +13,7 @@ PLATFORM = Platform(
     name="cerebras",
     settings_type=CerebrasSettings,
     kinds=(Kind.COMPILE, Kind.EXECUTE),
-    formats=(RUN_META, SAVED_JOBS),
+    formats=(RUN_META, SAVED_OUTPUT),
     make_pollers=make_pollers,
     correlate=correlate,
     is_local_id=is_serial_id,

@@ -126,7 +126,7 @@ def _failure(status: Mapping[str, object]) -> Failure:
     )
 
 
-SAVED_JOBS = DocumentFormat(
+SAVED_OUTPUT = DocumentFormat(
     name="csctl output",
     file_names=(),
     recognises=lambda head: re.search(rb'"(items|meta)"\s*:', head) is not None,

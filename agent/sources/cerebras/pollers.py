@@ -23,7 +23,7 @@ def make_pollers(settings: CerebrasSettings) -> list[Poller]:
     if not settings.csctl:
         return []
     jobs = JobsPoll(Csctl(settings.csctl), settings.full_listing_interval)
-    return [Poller(JOBS_COLLECTOR, jobs, settings.interval, settings.timeout)]
+    return [Poller(JOBS_COLLECTOR, jobs)]
 
 
 class JobsPoll:

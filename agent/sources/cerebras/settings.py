@@ -1,10 +1,17 @@
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
 from agent.seam.settings import Duration, SourceSettings, Text
 
 
 class CerebrasSettings(SourceSettings, frozen=True, kw_only=True, tag="cerebras"):
     csctl: tuple[Text, ...] = ()  # the command and its global flags; empty means no polling
     full_listing_interval: Duration = Duration.parse("10m")
+    timezone: Text | None = None  # of the times in run.log; worked out from the jobs when unset
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("full_listing_interval")
+        try:
+            ZoneInfo(self.timezone or "UTC")
+        except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+            raise ValueError(f"`timezone` {self.timezone!r} is not a zone name") from error

@@ -11,6 +11,8 @@ ACCELERATOR_TYPE = "CSX"
 RUN_META_FILE = "run_meta"  # the file that lists the job
 CLIENT_SUBMITTED_AT = "client_submitted_at"  # by the same clock as COMPILED_AT
 COMPILED_AT = "compiled_at"
+LOG_COMPILE = "log_compile"  # on an execute job: the last good compile before it in its log
+SUMMARY_COMPILE = "summary_compile"  # on an execute job: its attempt's only compile
 SDK = "sdk"  # an SDK compile, which never records when its result was ready
 
 _STATES = {

@@ -1,0 +1,61 @@
+"""What a platform has, apart from its jobs. None always means "not stated"."""
+
+from msgspec import Struct
+
+
+class Pool(Struct, frozen=True):
+    """Accelerators that jobs compete for. A job names its pool and its accelerator type."""
+
+    name: str
+    accelerator_type: str
+    limit: float | None = None  # usable at once, so without broken ones; infinite for no limit
+    in_use: float | None = None
+    pending: float | None = None
+    available: float | None = None  # only where the platform guarantees them
+    holders: tuple[str, ...] = ()  # job ids
+
+
+class Node(Struct, frozen=True):
+    name: str
+    role: str | None = None
+    healthy: bool | None = None
+    cpu_ratio: float | None = None
+    memory_ratio: float | None = None
+    in_use: bool | None = None  # only for a system that jobs take whole
+    job_ids: tuple[str, ...] = ()
+    note: str | None = None
+
+
+class WorkerCache(Struct, frozen=True):
+    node_name: str
+    usage_ratio: float
+
+
+class Volume(Struct, frozen=True):
+    name: str
+    type: str | None = None
+    container_path: str | None = None
+    server: str | None = None
+    server_path: str | None = None
+    read_only: bool | None = None
+
+
+class Session(Struct, frozen=True):
+    """A share of a cluster that has been set aside for a team or a purpose."""
+
+    name: str
+    systems: int | None = None
+    node_groups: int | None = None
+    coordinator_nodes: int | None = None
+    redundant: bool | None = None  # it is, or draws on, a pool of spares
+    last_active: str | None = None  # in the platform's words
+
+
+class Inventory(Struct, frozen=True):
+    """A snapshot. Each part that it states replaces that part of earlier snapshots whole."""
+
+    pools: tuple[Pool, ...] | None = None
+    nodes: tuple[Node, ...] | None = None
+    worker_caches: tuple[WorkerCache, ...] | None = None
+    volumes: tuple[Volume, ...] | None = None
+    sessions: tuple[Session, ...] | None = None

@@ -1,0 +1,40 @@
+"""The bounded record of what a job has done along the way. Each list is oldest first."""
+
+from msgspec import Struct
+
+from agent.model.observations import (
+    SAVING_CHECKPOINT,
+    Checkpoint,
+    Interval,
+    Notice,
+    Progress,
+    Restart,
+    Usage,
+)
+from agent.model.values import latest
+
+
+class Journal(Struct, frozen=True, omit_defaults=True):
+    intervals: tuple[Interval, ...] = ()
+    restarts: tuple[Restart, ...] = ()
+    notices: tuple[Notice, ...] = ()
+    training: tuple[Progress, ...] = ()  # thinned evenly over time; the latest is always there
+    evaluation: tuple[Progress, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
+    usage: tuple[Usage, ...] = ()  # one for each sub-job
+    last_progress_at: float | None = None
+
+    @property
+    def saving_checkpoint(self) -> bool:
+        """A save that was followed by more progress is over, whether or not it said so."""
+        return any(
+            interval.name == SAVING_CHECKPOINT
+            and interval.end is None
+            and interval.start >= (self.last_progress_at or 0.0)
+            for interval in self.intervals
+        )
+
+    @property
+    def last_saved_at(self) -> float | None:
+        saves = (i.end for i in self.intervals if i.name == SAVING_CHECKPOINT)
+        return latest(*saves, *(checkpoint.at for checkpoint in self.checkpoints))

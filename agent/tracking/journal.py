@@ -1,0 +1,108 @@
+"""Merges entries into a job's journal. Order and repetition make no difference."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from msgspec import msgpack
+
+from agent.model.job import Job
+from agent.model.journal import Journal
+from agent.model.observations import (
+    Checkpoint,
+    Interval,
+    Notice,
+    Observation,
+    Progress,
+    Restart,
+    Usage,
+)
+from agent.model.states import RestartCause
+from agent.model.values import latest
+
+Entry = TypeVar("Entry")
+
+MAX_PLOT_POINTS = 200
+_MAX_INTERVALS = 200
+_MAX_RESTARTS = 1000
+_MAX_NOTICES = 20
+_MAX_CHECKPOINTS = 50
+
+
+def merge_journal(journal: Journal, observations: Sequence[Observation]) -> Journal:
+    def new(type_: type[Entry]) -> list[Entry]:
+        return [seen for seen in observations if isinstance(seen, type_)]
+
+    progress = new(Progress)
+    measured = [point for point in progress if point.step is not None or point.loss is not None]
+    return Journal(
+        intervals=_best_of_each(
+            journal.intervals,
+            new(Interval),
+            identity=lambda interval: (interval.start, interval.name),
+            merit=lambda interval: interval.end or 0.0,
+        )[-_MAX_INTERVALS:],
+        restarts=_best_restarts(journal.restarts, new(Restart))[-_MAX_RESTARTS:],
+        notices=tuple(sorted({*journal.notices, *new(Notice)})[-_MAX_NOTICES:]),
+        training=_thin(journal.training, [point for point in measured if not point.evaluation]),
+        evaluation=_thin(journal.evaluation, [point for point in measured if point.evaluation]),
+        checkpoints=_best_of_each(
+            journal.checkpoints, new(Checkpoint), lambda saved: (saved.at, saved.checkpoint_id)
+        )[-_MAX_CHECKPOINTS:],
+        usage=_best_of_each(
+            journal.usage, new(Usage), lambda usage: usage.sub_job_id, lambda usage: usage.at
+        ),
+        last_progress_at=latest(journal.last_progress_at, *(point.at for point in progress)),
+    )
+
+
+def restarts_by_run(jobs: Iterable[Job]) -> dict[str, tuple[Restart, ...]]:
+    runs: dict[str, tuple[Restart, ...]] = {}
+    for job in jobs:
+        if job.journal.restarts:
+            runs[job.run_id] = _best_restarts(runs.get(job.run_id, ()), job.journal.restarts)
+    return runs
+
+
+def _best_restarts(known: tuple[Restart, ...], new: Sequence[Restart]) -> tuple[Restart, ...]:
+    return _best_of_each(
+        known,
+        new,
+        identity=lambda restart: restart.attempt,
+        merit=lambda restart: (restart.cause is not RestartCause.UNKNOWN, restart.at is not None),
+    )
+
+
+def _best_of_each(
+    known: tuple[Entry, ...],
+    new: Sequence[Entry],
+    identity: Callable[[Entry], Any],
+    merit: Callable[[Entry], Any] = lambda _: 0,
+) -> tuple[Entry, ...]:
+    """Keep one entry of each identity, in their order. Ties go by content, never by arrival."""
+    if not new:
+        return known
+    best: dict[Hashable, Entry] = {}
+    for entry in (*known, *new):
+        rival = best.setdefault(identity(entry), entry)
+        if rival is not entry and (merit(entry), msgpack.encode(entry)) > (
+            merit(rival),
+            msgpack.encode(rival),
+        ):
+            best[identity(entry)] = entry
+    return tuple(sorted(best.values(), key=identity))
+
+
+def _thin(known: tuple[Progress, ...], new: list[Progress]) -> tuple[Progress, ...]:
+    """Keep the last point of each stretch of time, doubling the stretch until few enough remain.
+
+    The stretch depends only on the first and last times, and the first point is always kept. So
+    it never shrinks, and thinning early gives the same points as thinning late.
+    """
+    if not new:
+        return known
+    points = _best_of_each(known, new, lambda point: point.at, lambda point: point.step or 0)
+    stretch = 2.0**-10
+    while (points[-1].at - points[0].at) / stretch > MAX_PLOT_POINTS - 2:
+        stretch *= 2
+    last_of_each = {point.at // stretch: point for point in points[1:]}
+    return (points[0], *last_of_each.values())
