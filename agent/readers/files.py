@@ -40,6 +40,7 @@ class _File:
     seen: Signature | None = None
     seen_since: float = 0.0  # monotonic, since the file server's clock may differ from ours
     active_until: float = 0.0
+    foreign: bool = False  # it only shares its name with a format
 
 
 @dataclass(slots=True)
@@ -61,6 +62,11 @@ class Committed:
 
     cursors: Mapping[str, Mapping[str, bytes]]
     jobs: Mapping[str, Mapping[str, Job]]
+
+
+def _is_out_of_place(path: str, file: _File) -> bool:
+    belongs_at = file.format.belongs_at if file.format and not file.named else None
+    return belongs_at is not None and not belongs_at(path)
 
 
 class FileSet:
@@ -93,13 +99,17 @@ class FileSet:
         return file
 
     def count(self, source: str) -> int:
-        return sum(1 for file in self._files.values() if file.source and file.source.name == source)
+        ours = (file for file in self._files.values() if not file.foreign)
+        return sum(1 for file in ours if file.source and file.source.name == source)
 
     def changed(self, *, active_only: bool = False) -> list[str]:
         """Give the files to read, documents first: logs lean on what those say."""
         now, paths = time.monotonic(), []
         for path, file in self._files.items():
             if active_only and file.active_until < now:
+                continue
+            if _is_out_of_place(path, file):
+                file.foreign = True
                 continue
             try:
                 if signature_of(os.stat(path)) == file.signature:
@@ -212,7 +222,8 @@ class FileSet:
         head = content.read(0, _SNIFF_BYTES)
         by_name = self._by_name.get(os.path.basename(path).removesuffix(".gz"))
         candidates = [by_name, *self._formats] if by_name else self._formats
-        pair = next((pair for pair in candidates if pair[1].recognises(head)), by_name)
+        fallback = by_name if by_name and by_name[1].belongs_at is None else None
+        pair = next((pair for pair in candidates if pair[1].recognises(head)), fallback)
         if pair is not None:
             file.source, file.format = pair
 
@@ -231,9 +242,16 @@ class FileSet:
             raise FormatError(f"not a format that traintrace reads ({known})")
         at_rest = self._once or now - file.seen_since >= _AT_REST_SECONDS
         cursor = self._cursor(path, file, committed)
+        if file.format.belongs_at and not file.named:
+            file.foreign = not file.format.recognises(content.read(0, _SNIFF_BYTES))
+            if file.foreign:
+                return Reading(Batch(), cursor)
         context = FileContext(
             path, status.st_mtime, committed.jobs[file.source.name], file.source.settings
         )
         if isinstance(file.format, DocumentFormat):
             return read_document(content, file.format, cursor, context, at_rest=at_rest)
-        return read_log(content, file.format, cursor, context, at_rest=at_rest, deadline=deadline)
+        format_ = file.format
+        if self._once and format_.free_text:
+            format_ = replace(format_, is_complete=lambda _: True)
+        return read_log(content, format_, cursor, context, at_rest=at_rest, deadline=deadline)

@@ -56,6 +56,9 @@ class _FileFormat:
     name: str  # stored in cursors, so it must not change
     file_names: tuple[str, ...]  # found by these names below a watched folder
     recognises: Callable[[bytes], bool]  # by its first bytes, when the user names another file
+    # For a name that other programs use too: whether a path is a likely place for this format.
+    # A file found elsewhere is never opened, and one found there must still pass `recognises`.
+    belongs_at: Callable[[str], bool] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +87,7 @@ class LineFormat(_FileFormat):
 
     resume: Callable[[bytes | None, FileContext], LineParser]
     is_complete: Callable[[bytes], bool]  # whether a last line with no newline is a whole record
+    free_text: bool = False  # a scan takes its last line as it stands
 
 
 FileFormat = DocumentFormat | LineFormat

@@ -1,0 +1,165 @@
+"""Reads `gpu.jsonl`, the samples of a sub-job's GPUs and hosts."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from msgspec import Struct, msgpack
+
+from agent.model import values
+from agent.model.observations import Observation, Rejection, Usage
+from agent.model.states import RejectReason
+from agent.seam.collectors import FileContext
+from agent.sources.cortex.metric_rows import (
+    Fields,
+    Row,
+    RowError,
+    metric_format,
+    require_room,
+    take_rows,
+    word,
+)
+from agent.sources.cortex.terms import split_sub_job_id
+
+MAX_DEVICES = 4096  # GPUs and hosts, in one file
+_SILENT_SECONDS = 300.0  # several of the uploads, which come about once a minute
+_MAX_AMOUNT = 2.0**53
+
+
+class _Sample(Struct, frozen=True, array_like=True, gc=False):
+    at: float
+    is_gpu: bool
+    busy_ratio: float | None
+    memory_ratio: float | None
+    memory_bytes: float | None = None
+    power_watts: float | None = None
+
+
+class _SubJob(Struct, array_like=True):
+    at: float = 0.0
+    devices: dict[str, _Sample] = {}
+
+    def drop_silent(self) -> None:
+        since = self.at - _SILENT_SECONDS
+        self.devices = {key: last for key, last in self.devices.items() if last.at >= since}
+
+
+_decode = msgpack.Decoder(dict[str, _SubJob]).decode
+
+
+class _GpuLog:
+    def __init__(self, saved: bytes | None, context: FileContext) -> None:
+        self._sub_jobs = _decode(saved) if saved else {}
+
+    def feed(self, lines: bytes) -> list[Rejection]:
+        rejections = take_rows(lines, self._take)
+        for sub_job in self._sub_jobs.values():
+            sub_job.drop_silent()
+        return rejections
+
+    def _take(self, row: Row) -> None:
+        match word(row.fields.get("kind")):
+            case "" | "gpu":
+                device, sample = _gpu_name(row.fields), _gpu_sample(row)
+            case "system":
+                device, sample = _host_name(row.fields), _host_sample(row)
+            case _:
+                raise RowError("`kind` is neither gpu nor system")
+        require_room(self._sub_jobs, row)
+        sub_job = self._sub_jobs.get(row.sub_job_id) or _SubJob()
+        known = sub_job.devices.get(device)
+        if row.at < sub_job.at - _SILENT_SECONDS or (known and known.at >= row.at):
+            return
+        if not known and sum(len(each.devices) for each in self._sub_jobs.values()) >= MAX_DEVICES:
+            detail = f"the file names more than {MAX_DEVICES} GPUs and hosts"
+            raise RowError(detail, RejectReason.TOO_LARGE)
+        sub_job.devices[device] = sample
+        # Devices share a sample time, and the fuller reading must count as the later one.
+        sub_job.at = max(row.at, math.nextafter(sub_job.at, math.inf))
+        self._sub_jobs[row.sub_job_id] = sub_job
+
+    def drain(self, *, caught_up: bool) -> list[Observation]:
+        return [_usage(sub_job_id, sub_job) for sub_job_id, sub_job in self._sub_jobs.items()]
+
+    def save(self) -> bytes:
+        return msgpack.encode(self._sub_jobs)
+
+
+def _gpu_name(fields: Fields) -> str:
+    if (index := values.integer(fields.get("global_gpu_index"))) is None:
+        raise RowError("`global_gpu_index` is missing, or is not a number")
+    return f"gpu {index}"
+
+
+def _host_name(fields: Fields) -> str:
+    if (worker := values.integer(fields.get("worker_num"))) is None:
+        raise RowError("`worker_num` is missing, or is not a number")
+    return f"host {worker}"
+
+
+def _gpu_sample(row: Row) -> _Sample:
+    used, free = _measured(row, "fb_used_bytes"), _measured(row, "fb_free_bytes")
+    return _Sample(
+        row.at,
+        is_gpu=True,
+        busy_ratio=_ratio(_measured(row, "gpu_util_pct", most=100), 100),
+        memory_ratio=None if used is None or free is None else _ratio(used, used + free),
+        memory_bytes=used,
+        power_watts=_measured(row, "power_watts"),
+    )
+
+
+def _host_sample(row: Row) -> _Sample:
+    return _Sample(
+        row.at,
+        is_gpu=False,
+        busy_ratio=_ratio(_measured(row, "cpu_util_pct"), 100),
+        memory_ratio=_ratio(_measured(row, "mem_used_bytes"), _measured(row, "mem_total_bytes")),
+    )
+
+
+def _measured(row: Row, key: str, most: float = _MAX_AMOUNT) -> float | None:
+    written = row.fields.get(key)
+    if written is None or (isinstance(written, float) and math.isnan(written)):
+        return None
+    if (value := values.number(written)) is None or not 0 <= value <= most:
+        raise RowError(f"`{key}` is not a number, or is out of range")
+    return value
+
+
+def _ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None
+
+
+def _usage(sub_job_id: str, sub_job: _SubJob) -> Usage:
+    gpus = [sample for sample in sub_job.devices.values() if sample.is_gpu]
+    hosts = [sample for sample in sub_job.devices.values() if not sample.is_gpu]
+    return Usage(
+        split_sub_job_id(sub_job_id)[0],
+        sub_job_id,
+        sub_job.at,
+        accelerator_ratio=_mean(gpu.busy_ratio for gpu in gpus),
+        accelerator_memory_ratio=_mean(gpu.memory_ratio for gpu in gpus),
+        accelerator_memory_bytes=_total([gpu.memory_bytes for gpu in gpus]),
+        power_watts=_total([gpu.power_watts for gpu in gpus]),
+        cpu_ratio=_mean(host.busy_ratio for host in hosts),
+        memory_ratio=_mean(host.memory_ratio for host in hosts),
+    )
+
+
+def _mean(figures: Iterable[float | None]) -> float | None:
+    measured = [figure for figure in figures if figure is not None]
+    return fmean(measured) if measured else None
+
+
+def _total(figures: Sequence[float | None]) -> float | None:
+    """A sum that left a GPU out would count it as zero, so then there is none."""
+    measured = [figure for figure in figures if figure is not None]
+    return math.fsum(measured) if measured and len(measured) == len(figures) else None
+
+
+GPU_LOG = metric_format(
+    "gpu.jsonl",
+    is_typical=lambda fields: "global_gpu_index" in fields or word(fields.get("kind")) == "system",
+    resume=_GpuLog,
+)

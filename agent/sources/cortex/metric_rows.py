@@ -1,0 +1,112 @@
+"""What `gpu.jsonl` and `training.jsonl` have in common: where they lie, and their rows."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from agent.model import values
+from agent.model.observations import Rejection
+from agent.model.states import RejectReason
+from agent.readers.jsontext import parse_json, without_colour
+from agent.seam.collectors import FileContext, FormatError, LineFormat, LineParser
+from agent.sources.cortex.execution_log import EXECUTION_LOG
+from agent.sources.cortex.terms import split_sub_job_id
+
+MAX_SUB_JOBS = 64
+_SNIFFED_LINES = 20
+
+Fields = Mapping[str, object]
+
+
+class RowError(Exception):
+    """A row cannot be used. The message never quotes it."""
+
+    def __init__(self, detail: str, reason: RejectReason = RejectReason.INVALID) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    sub_job_id: str
+    at: float
+    fields: Fields
+
+
+def metric_format(
+    name: str,
+    is_typical: Callable[[Fields], bool],
+    resume: Callable[[bytes | None, FileContext], LineParser],
+) -> LineFormat:
+    return LineFormat(
+        name=name,
+        file_names=(name,),
+        recognises=lambda head: _begins_with_rows(head, is_typical),
+        belongs_at=_is_among_downloads,
+        resume=resume,
+        is_complete=EXECUTION_LOG.is_complete,
+    )
+
+
+def take_rows(lines: bytes, take: Callable[[Row], None]) -> list[Rejection]:
+    """Pass each row to `take`, which may raise `RowError`. Give the rows that were unusable."""
+    rejections = []
+    for index, line in enumerate(lines.split(b"\n")):
+        try:
+            if (fields := _fields_of(line)) is not None:
+                take(_row_of(fields))
+        except RowError as error:
+            rejections.append(Rejection(error.reason, str(error), index))
+    return rejections
+
+
+def require_room(sub_jobs: Mapping[str, object], row: Row) -> None:
+    if row.sub_job_id not in sub_jobs and len(sub_jobs) >= MAX_SUB_JOBS:
+        raise RowError(f"the file names more than {MAX_SUB_JOBS} sub-jobs", RejectReason.TOO_LARGE)
+
+
+def word(value: object) -> str:
+    return (values.text(value) or "").lower()
+
+
+def _fields_of(line: bytes) -> Fields | None:
+    line = without_colour(line).strip(b" \t\r\0").removeprefix(b"\xef\xbb\xbf")
+    if not line:
+        return None
+    try:
+        fields = parse_json(line)
+    except FormatError as error:
+        raise RowError(str(error), RejectReason.MALFORMED) from error
+    if not isinstance(fields, dict):
+        raise RowError("the line is not a JSON object", RejectReason.MALFORMED)
+    return fields
+
+
+def _row_of(fields: Fields) -> Row:
+    if (sub_job_id := values.text(fields.get("sub_job_id"))) is None:
+        raise RowError("the row has no `sub_job_id`")
+    if (at := values.instant(fields.get("sample_ts"))) is None:
+        raise RowError("`sample_ts` is missing, or is not a time")
+    return Row(sub_job_id, at, fields)
+
+
+def _begins_with_rows(head: bytes, is_typical: Callable[[Fields], bool]) -> bool:
+    if b'"sample_ts"' not in head or EXECUTION_LOG.recognises(head):
+        return False
+    for line in head.split(b"\n", _SNIFFED_LINES)[:_SNIFFED_LINES]:
+        try:
+            fields = _fields_of(line)
+        except RowError:
+            continue
+        if fields and {"sample_ts", "sub_job_id"} <= fields.keys() and is_typical(fields):
+            return True
+    return False
+
+
+def _is_among_downloads(path: str) -> bool:
+    folder = os.path.dirname(path)
+    _, sub_job_type = split_sub_job_id(os.path.basename(folder))
+    return sub_job_type is not None or any(
+        os.path.exists(os.path.join(folder, name))
+        for name in ("execution.jsonl", "execution.jsonl.gz")
+    )

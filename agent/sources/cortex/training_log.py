@@ -1,0 +1,107 @@
+"""Reads `training.jsonl`, a sub-job's forward-backward calls and optimizer steps.
+
+Each point has the last completed step and the latest loss. So a call's loss goes on to the next
+step row, whether or not the call names that step.
+"""
+
+from collections import defaultdict
+
+from msgspec import Struct, msgpack
+
+from agent.model import values
+from agent.model.journal import Journal
+from agent.model.observations import Observation, Progress, Rejection
+from agent.seam.collectors import FileContext
+from agent.sources.cortex.metric_rows import (
+    Row,
+    RowError,
+    metric_format,
+    require_room,
+    take_rows,
+    word,
+)
+from agent.sources.cortex.terms import split_sub_job_id
+from agent.tracking.journal import merge_journal
+
+
+class _Known(Struct, frozen=True, array_like=True, gc=False):
+    at: float = 0.0
+    step: int | None = None
+    loss: float | None = None
+
+
+_decode = msgpack.Decoder(dict[str, _Known]).decode
+
+
+class _TrainingLog:
+    def __init__(self, saved: bytes | None, context: FileContext) -> None:
+        self._known = _decode(saved) if saved else {}
+        self._points: defaultdict[str, list[Progress]] = defaultdict(list)
+
+    def feed(self, lines: bytes) -> list[Rejection]:
+        rejections = take_rows(lines, self._take)
+        for job_id, points in self._points.items():
+            self._points[job_id] = _worth_keeping(job_id, points)
+        return rejections
+
+    def _take(self, row: Row) -> None:
+        if word(row.fields.get("kind")) not in ("", "training"):
+            raise RowError("`kind` is not training")
+        if not isinstance(row.fields.get("metrics"), dict | None):
+            raise RowError("`metrics` is not an object")
+        step, loss = _completed_step(row), _loss(row)
+        require_room(self._known, row)
+        known = self._known.get(row.sub_job_id, _Known())
+        if row.at >= known.at:  # a late row must not borrow figures from after its time
+            step = known.step if step is None else step
+            loss = known.loss if loss is None else loss
+            self._known[row.sub_job_id] = _Known(row.at, step, loss)
+        job_id, _ = split_sub_job_id(row.sub_job_id)
+        self._points[job_id].append(Progress(job_id, row.at, step, loss))
+
+    def drain(self, *, caught_up: bool) -> list[Observation]:
+        points, self._points = self._points, defaultdict(list)
+        return [point for of_job in points.values() for point in of_job]
+
+    def save(self) -> bytes:
+        return msgpack.encode(self._known)
+
+
+def _worth_keeping(job_id: str, points: list[Progress]) -> list[Progress]:
+    """Thin as the journal does, so that where a read happens to stop makes no difference."""
+    journal = merge_journal(Journal(), points)
+    kept, last_at = list(journal.training), journal.last_progress_at
+    if last_at is not None and (not kept or kept[-1].at < last_at):
+        kept.append(Progress(job_id, last_at))
+    return kept
+
+
+def _completed_step(row: Row) -> int | None:
+    if word(row.fields.get("op")) != "step":
+        return None
+    written = row.fields.get("step")
+    if written is None:
+        written = values.mapping(row.fields.get("metrics")).get("global_steps")
+    if written is None:
+        return None
+    if (step := values.integer(written)) is None or step < 0:
+        raise RowError("the step is not a count")
+    return step
+
+
+def _loss(row: Row) -> float | None:
+    """Unlike other figures, a loss that is not finite is news."""
+    written = values.mapping(row.fields.get("metrics")).get("avg_loss")
+    if written is None:
+        return None
+    try:
+        return float(str(written))
+    except ValueError:
+        raise RowError("`avg_loss` is not a number") from None
+
+
+TRAINING_LOG = metric_format(
+    "training.jsonl",
+    is_typical=lambda fields: word(fields.get("kind")) == "training",
+    resume=_TrainingLog,
+)
