@@ -73,6 +73,10 @@ def run(
         str | None,
         typer.Option(metavar="COMMAND", help="Poll a Cerebras cluster with this command."),
     ] = None,
+    cortex_config: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Poll Cortex Training, with the vendor's config file."),
+    ] = None,
     listen: Listen = None,
     state_dir: Annotated[
         str | None,
@@ -98,6 +102,7 @@ def run(
     flags = Flags(
         watch=watch or (),
         csctl=csctl,
+        cortex_config=cortex_config,
         listen=listen,
         state_dir=state_dir,
         otlp_endpoint=otlp_endpoint,
@@ -107,7 +112,7 @@ def run(
         loaded = load_config(config, flags)
         if not loaded.sources:
             raise SettingsError(
-                "nothing to follow: give --watch, --csctl, or a config with sources"
+                "nothing to follow: give --watch, --csctl, --cortex-config or --config"
             )
         start_logging(daemon=True)
         run_daemon(loaded)

@@ -48,6 +48,7 @@ class Settings(Section, frozen=True, kw_only=True):
 class Flags:
     watch: Sequence[str] = ()
     csctl: str | None = None
+    cortex_config: str | None = None
     listen: str | None = None
     state_dir: str | None = None
     otlp_endpoint: str | None = None
@@ -80,6 +81,8 @@ def load_config(path: Path | None, flags: Flags) -> Config:
         split_address(settings.listen, "listen")
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from error
+    if "" in flags.watch:
+        raise SettingsError("--watch: the path is empty")
     if flags.otlp_endpoint is not None:
         parse_url(flags.otlp_endpoint, "--otlp-endpoint")
         otlp = msgspec.structs.replace(settings.otlp, endpoint=flags.otlp_endpoint)
@@ -120,14 +123,14 @@ def _with_flags(tables: Sequence[Mapping[str, Any]], flags: Flags) -> list[dict[
         merged.append({"type": platform})
         return merged[-1]
 
-    if "" in flags.watch:
-        raise SettingsError("--watch: the path is empty")
     for platform in PLATFORMS:
         if flags.watch and platform.formats:
             table = table_of(platform.name)
             table["watch"] = [*table.get("watch", ()), *flags.watch]
     if flags.csctl is not None:
         table_of("cerebras")["csctl"] = _split_command(flags.csctl, "--csctl")
+    if flags.cortex_config is not None:
+        table_of("cortex")["config_file"] = flags.cortex_config
     if flags.interval is not None:
         _check_interval(flags.interval)
         for table in merged:

@@ -46,6 +46,12 @@ def number(value: object) -> float | None:
     return result if math.isfinite(result) else None
 
 
+def loss(value: object) -> float | None:
+    """As `number`, but keep NaN and infinity, which are news about a loss."""
+    spelt = re.fullmatch(r"[+-]?(?:nan|inf|infinity)", str(value).strip().lower())
+    return float(spelt[0]) if spelt else number(value)
+
+
 def integer(value: object) -> int | None:
     result = number(value)
     return int(result) if result is not None and abs(result) <= 2**53 else None

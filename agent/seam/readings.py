@@ -6,7 +6,7 @@ from urllib.parse import urlsplit, urlunsplit
 
 from agent.model.job import Job
 from agent.model.observations import Transition
-from agent.model.states import FINAL, FailureReason, Origin, State
+from agent.model.states import FINAL, FailureReason, Origin, RestartCause, State
 from agent.model.values import text
 
 _FAILURE_WORDS = (
@@ -34,6 +34,12 @@ def failure_reason(words: str | None, otherwise: FailureReason) -> FailureReason
         if words and re.search(pattern, words, re.IGNORECASE):
             return reason
     return otherwise
+
+
+def restart_cause(failure: FailureReason) -> RestartCause:
+    """Give the cause of a restart that followed a failure."""
+    causes = {cause.value: cause for cause in RestartCause if cause is not RestartCause.UNKNOWN}
+    return causes.get(failure.value, RestartCause.FAILURE)
 
 
 def web_link(value: object) -> str | None:

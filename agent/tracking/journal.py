@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from agent.model.job import Job
 from agent.model.journal import Journal
@@ -17,7 +18,7 @@ from agent.model.observations import (
     Usage,
 )
 from agent.model.states import RestartCause
-from agent.model.values import latest
+from agent.model.values import earliest, latest
 
 Entry = TypeVar("Entry")
 
@@ -26,6 +27,7 @@ _MAX_INTERVALS = 200
 _MAX_RESTARTS = 1000
 _MAX_NOTICES = 20
 _MAX_CHECKPOINTS = 50
+_VAGUE_CAUSES = {RestartCause.UNKNOWN: -2, RestartCause.FAILURE: -1}
 
 
 def merge_journal(journal: Journal, observations: Sequence[Observation]) -> Journal:
@@ -33,7 +35,11 @@ def merge_journal(journal: Journal, observations: Sequence[Observation]) -> Jour
         return [seen for seen in observations if isinstance(seen, type_)]
 
     progress = new(Progress)
-    measured = [point for point in progress if point.step is not None or point.loss is not None]
+    measured = [
+        point
+        for point in progress
+        if (point.step, point.loss, point.samples_per_second) != (None, None, None)
+    ]
     return Journal(
         intervals=_best_of_each(
             journal.intervals,
@@ -64,11 +70,17 @@ def restarts_by_run(jobs: Iterable[Job]) -> dict[str, tuple[Restart, ...]]:
 
 
 def _best_restarts(known: tuple[Restart, ...], new: Sequence[Restart]) -> tuple[Restart, ...]:
+    """Give each attempt the most telling cause, and the earliest time, that any report has."""
+    if not new:
+        return known
+    times: dict[int, float | None] = {}
+    for restart in (*known, *new):
+        times[restart.attempt] = earliest(times.get(restart.attempt), restart.at)
     return _best_of_each(
-        known,
-        new,
+        (),
+        [replace(restart, at=times[restart.attempt]) for restart in (*known, *new)],
         identity=lambda restart: restart.attempt,
-        merit=lambda restart: (restart.cause is not RestartCause.UNKNOWN, restart.at is not None),
+        merit=lambda restart: (_VAGUE_CAUSES.get(restart.cause, 0), restart.note is not None),
     )
 
 

@@ -3,17 +3,19 @@
 from agent.model.states import Kind
 from agent.seam.source import Platform
 from agent.sources.cerebras.correlation import correlate
-from agent.sources.cerebras.jobs import SAVED_OUTPUT
 from agent.sources.cerebras.pollers import make_pollers
+from agent.sources.cerebras.run_log import RUN_LOG
 from agent.sources.cerebras.run_meta import RUN_META
+from agent.sources.cerebras.saved_output import SAVED_OUTPUT
 from agent.sources.cerebras.settings import CerebrasSettings
+from agent.sources.cerebras.summary import SUMMARY
 from agent.sources.cerebras.terms import is_serial_id
 
 PLATFORM = Platform(
     name="cerebras",
     settings_type=CerebrasSettings,
     kinds=(Kind.COMPILE, Kind.EXECUTE),
-    formats=(RUN_META, SAVED_OUTPUT),
+    formats=(RUN_META, SUMMARY, RUN_LOG, SAVED_OUTPUT),
     make_pollers=make_pollers,
     correlate=correlate,
     is_local_id=is_serial_id,

@@ -26,6 +26,7 @@ def correlate(jobs: Mapping[str, Job]) -> dict[str, Relation]:
 class _Index:
     def __init__(self, jobs: Mapping[str, Job], kind: Kind) -> None:
         self.jobs = [job for job in jobs.values() if job.kind is kind]
+        self.ids = {job.job_id for job in self.jobs}
         self.by_workflow: defaultdict[str, list[Job]] = defaultdict(list)
         self.by_file: defaultdict[object, list[Job]] = defaultdict(list)
         self.by_owner: defaultdict[Hashable, list[Job]] = defaultdict(list)
@@ -43,6 +44,9 @@ def _relate(execute: Job, compiles: _Index, executes: _Index) -> Relation | None
     in_workflow = compiles.by_workflow.get(workflow or "", [])
     if len(in_workflow) == 1:
         return Relation(in_workflow[0].job_id, "workflow")
+    for hint, method in ((terms.SUMMARY_COMPILE, "summary"), (terms.LOG_COMPILE, "log")):
+        if (named := execute.facts.hints.get(hint)) in compiles.ids:
+            return Relation(str(named), method)
 
     if in_workflow:
         # Background compiles share the workflow, but are not in the run's own file.

@@ -1,7 +1,9 @@
 """Parses `run_meta.json`, the client's record of the jobs that it has submitted."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import msgspec
 
@@ -43,7 +45,17 @@ def parse_run_meta(data: bytes, context: FileContext) -> Batch:
                 detail = f"{values.text(section)}[{index}] {error}"
                 line = _line_of(data, section, index) if len(batch.rejections) < 10 else None
                 batch.rejections.append(Rejection(RejectReason.INVALID, detail, line))
-    return batch
+    return replace(batch, observations=[*batch.observations, *_cache_hits(batch.observations)])
+
+
+def _cache_hits(observations: list[Observation]) -> Iterator[JobFacts]:
+    """The file has no flag for a hit, but a hit names the result of an earlier compile."""
+    ready: dict[str, float] = {}
+    for facts in observations:
+        if isinstance(facts, JobFacts) and (location := facts.details.get("compile_location")):
+            if ready.get(location, math.inf) <= (facts.submitted_at or 0.0):
+                yield JobFacts(facts.job_id, Origin.FILE, facts.at, cache_hit=True)
+            ready.setdefault(location, facts.ended_at or math.inf)
 
 
 def _job_id(record: object) -> str | None:

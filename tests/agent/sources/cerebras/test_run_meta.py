@@ -119,3 +119,9 @@ def test_an_image_build_ends_when_its_image_is_ready(tmp_path):
         "succeeded",
         120,
     )
+
+
+def test_a_compile_that_names_an_earlier_result_is_a_cache_hit():
+    jobs = read_sample("cerebras", FOLDER / "run_meta_2.3_rerun_cache_hit.json").jobs
+
+    assert [job.facts.cache_hit for job in jobs.values() if job.kind == "compile"] == [None, True]

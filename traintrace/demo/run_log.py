@@ -1,0 +1,58 @@
+"""Writes `run.log` as the Cerebras client of release 2.5 and later does, in local time."""
+
+import time
+from datetime import datetime, timedelta, tzinfo
+from pathlib import Path
+
+from traintrace.demo.cerebras import Job
+
+
+class RunLog:
+    def __init__(self, path: Path, zone: tzinfo | None = None) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        self._zone = zone
+
+    def say(self, text: str, *, at: float | None = None, level: str = "INFO") -> None:
+        moment = datetime.fromtimestamp(time.time() if at is None else at).astimezone(self._zone)
+        stamp = f"{moment:%Y-%m-%d %H:%M:%S},{moment.microsecond // 1000:03}"
+        with self.path.open("a") as log:
+            log.write(f"{stamp} {level}:   {text}\n")
+
+    def submitted(self, job: Job, *, at: float | None = None) -> None:
+        self.say(f"Initiating a new {job.kind} wsjob against the cluster server.", at=at)
+        self.say(
+            f"Job id: {job.id}, workflow id: {job.run.workflow_id}, namespace: job-operator, "
+            f"remote log path: /n1/wsjob/workdir/job-operator/{job.id}",
+            at=at,
+        )
+
+    def queued(self, job: Job, ahead: int, *, at: float | None = None) -> None:
+        place = f"{ahead} {job.kind} job(s) queued before current job"
+        self.say(
+            "Poll ingress status: Waiting for job running, current job status: Queueing, msg: "
+            f"Cluster status: {place if ahead else 'current job is top of queue'}",
+            at=at,
+        )
+
+    def compiled(self, *, cache_hit: bool, at: float | None = None) -> None:
+        if cache_hit:
+            self.say('Found existing cached compile with hash: "cs_4242"', at=at)
+        self.say("Compile artifacts successfully written. Compile hash is: cs_4242", at=at)
+
+    def step(self, step: int, loss: float, rate: float, *, at: float | None = None) -> None:
+        remaining = timedelta(seconds=max(0, 20_000 - step))
+        self.say(
+            f"| Train Device=CSX, Step={step}, Loss={loss:.5f}, Rate={rate:.2f} samples/sec, "
+            f"GlobalRate={rate:.2f} samples/sec, TimeRemaining={remaining}",
+            at=at,
+        )
+
+    def saving(self, step: int, *, at: float | None = None) -> None:
+        self.say(f"Saving checkpoint at step {step}", at=at)
+
+    def saved(self, step: int, *, at: float | None = None) -> None:
+        self.say(f"Saved checkpoint model_dir/checkpoint_{step}.mdl", at=at)
+
+    def failed(self, job: Job, cause: str, *, at: float | None = None) -> None:
+        self.say(f"Job {job.id} failed due to: {cause}", at=at, level="ERROR")
