@@ -163,7 +163,8 @@ def test_a_hung_csctl_holds_up_neither_the_files_nor_the_exit(daemon, cluster):
     cluster.finish(job)
     daemon.wait_for_state(job.id, "succeeded")
 
-    assert len(cluster.csctl_calls()) == 1, "polls must not overlap"
+    commands = [tuple(call[:2]) for call in cluster.csctl_calls()]
+    assert commands.count(("get", "jobs")) == 1, "polls must not overlap"
     assert daemon.stop() == 0
     wait_for(lambda: not any(map(command_line, pids)), f"the end of the processes {pids}")
 
@@ -181,4 +182,5 @@ def test_a_vanished_job_is_unknown_and_no_longer_stuck(daemon, cluster, files):
     assert scrape.state(job.id) == "unknown"
     assert scrape.value(STUCK_AT, job_id=job.id, phase="pending") == math.inf
     assert scrape.total("training_jobs_finished_total") == 0
-    assert {call[0] for call in cluster.csctl_calls()} == {"get"}, "only read commands"
+    changing = [c for c in cluster.csctl_calls() if c[0] != "get" and c[:2] != ["session", "list"]]
+    assert changing == [], "only read commands"

@@ -9,7 +9,7 @@ import random
 import string
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -17,12 +17,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from traintrace.demo import csctl
+from traintrace.demo.cerebras_hardware import NAMESPACE, Hardware
 
 Kind = Literal["compile", "execute"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
-Outage = Literal["error", "empty_output", "hang"]
-
-NAMESPACE = "job-operator"
+Outage = Literal["error", "empty_output", "hang", "no_json"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +44,22 @@ class Job:
     systems: list[str] = field(default_factory=list)
     # When each condition (Created, Scheduled, Running, ...) was reached, in order.
     conditions: dict[str, int] = field(default_factory=dict)
+    pending_reason: str = ""
+    blocked_by: tuple[str, ...] = ()
 
 
 class CerebrasCluster:
     """`release` decides which flags csctl has; documents always have the newest layout."""
 
-    def __init__(self, directory: Path, *, release: tuple[int, int] = (2, 9)) -> None:
+    def __init__(
+        self, directory: Path, *, release: tuple[int, int] = (2, 9), admin: bool = False
+    ) -> None:
+        """Only an `admin` may list sessions."""
         self.runs_directory = directory / "runs"
         self._cluster_directory = directory / "cluster"
         self._release = release
+        self._admin = admin
+        self._hardware = Hardware()
         self._outage: Outage | None = None
         self._jobs: dict[str, Job] = {}
         self._run_meta: dict[Path, dict[str, list[dict[str, Any]]]] = {}
@@ -155,6 +161,20 @@ class CerebrasCluster:
         del self._jobs[job.id]
         self._publish()
 
+    def set_pending_reason(self, job: Job, reason: str, *, blocked_by: Sequence[Job] = ()) -> None:
+        """csctl gives this for as long as the job is queued."""
+        job.pending_reason, job.blocked_by = reason, tuple(other.id for other in blocked_by)
+        self._publish()
+
+    def set_node_health(self, name: str, state: str, note: str = "") -> None:
+        """`name` is a system or a node, and the `state` of a healthy one is "ok"."""
+        self._hardware.health[name] = (state, note)
+        self._publish()
+
+    def set_cache_usage(self, worker: str, percent: float) -> None:
+        self._hardware.cache_percent[worker] = percent
+        self._publish()
+
     def begin_outage(self, outage: Outage) -> None:
         self._outage = outage
         self._publish()
@@ -176,7 +196,13 @@ class CerebrasCluster:
     def _publish(self) -> None:
         if not self._publishing:
             return
+        holders: dict[str, list[str]] = {}
+        for job in self._jobs.values():
+            for system in () if job.phase in csctl.FINAL_PHASES else job.systems:
+                holders.setdefault(system, []).append(job.id)
         state = {
+            **self._hardware.documents(holders),
+            "admin": self._admin,
             "release": self._release,
             "outage": self._outage,
             "jobs": [_job_document(job) for job in self._jobs.values()],
@@ -221,6 +247,17 @@ def _job_document(job: Job) -> dict[str, Any]:
         "name": f"{job.id}-worker-0",
         "node": "sim-worker-01",
     }
+    queued = job.phase == "QUEUED"
+    blockers = job.blocked_by if queued else ()
+    pending_status = {
+        "allPendingDetails": [],
+        "blockingJobs": {
+            f"{NAMESPACE}/{job_id}": {"allocatedResources": [], "granted": True}
+            for job_id in blockers
+        },
+        "pendingDetails": "",
+        "pendingReason": job.pending_reason if queued else "",
+    }
     return {
         "meta": {
             "createTime": times["Created"],
@@ -246,6 +283,7 @@ def _job_document(job: Job) -> dict[str, Any]:
             ],
             "errorReplicas": [error_replica] if job.phase == "FAILED" else [],
             "executionTime": times.get("Running"),
+            "lock": {"jobPendingStatus": pending_status},
             "phase": job.phase,
             "systems": job.systems,
         },

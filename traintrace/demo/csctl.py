@@ -21,15 +21,25 @@ DEFAULT_MAX_JOBS = 5000
 HANG_SECONDS = 600
 
 SHORT_FLAGS = {"-a": "--all-states", "-n": "--namespace", "-o": "--output"}
-SWITCHES = ("--all-states",)
+SWITCHES = ("--all-states", "--pending-status")
 FIRST_RELEASE_WITH_FLAG = {
     "--all-states": (2, 0),
     "--csconfig": (2, 0),
     "--output": (2, 0),
     "--namespace": (2, 1),
     "--max-jobs": (2, 5),
+    "--pending-status": (2, 8),
 }
 FIRST_RELEASE_WITH_NULL_ITEMS = (2, 7)
+FIRST_RELEASE_WITH_SESSIONS = (2, 5)
+
+HEADERS = {
+    "job": "SESSION,NAME,TYPE,PRIORITY,AGE,DURATION,PHASE,SYSTEMS,USER,LABELS,WORKFLOW,DASHBOARD",
+    "cluster": "NAME,TYPE,CPU,MEM,SYSTEM-IN-USE,JOBID,JOBLABELS,STATE,NOTES",
+    "worker-cache": "NODE,DISK USAGE",
+    "volume": "NAME,TYPE,CONTAINERPATH,SERVER,SERVERPATH,READONLY",
+    "session": "NAME,SYSTEMS,NODEGROUPS,CRD-NODES,REDUNDANCY,LAST-ACTIVE",
+}
 
 Document = dict[str, Any]
 
@@ -72,9 +82,15 @@ def list_jobs(jobs: list[Document], flags: dict[str, str], release: tuple[int, .
         if not limit.isdecimal():
             raise CommandError(f'invalid argument "{limit}" for "--max-jobs" flag')
         jobs = jobs[: int(limit) or None]
+    if "--pending-status" not in flags:
+        jobs = [{**job, "status": without(job["status"], "lock")} for job in jobs]
     if not jobs and release >= FIRST_RELEASE_WITH_NULL_ITEMS:
         return {"items": None}
     return {"items": jobs}
+
+
+def without(document: Document, key: str) -> Document:
+    return {name: value for name, value in document.items() if name != key}
 
 
 def find_job(jobs: list[Document], job_id: str) -> Document:
@@ -83,6 +99,88 @@ def find_job(jobs: list[Document], job_id: str) -> Document:
             return job
     # No public capture shows this reply, so the wording is that of a generic gRPC status.
     raise CommandError(f'rpc error: code = NotFound desc = job "{job_id}" not found')
+
+
+def age(start: str | None, end: str | None = None) -> str:
+    """Spell the time between two timestamps, or until now, more coarsely as it grows."""
+    from datetime import datetime
+
+    if start is None:
+        return ""
+    until = datetime.fromisoformat(end).timestamp() if end else time.time()
+    seconds = max(0, int(until - datetime.fromisoformat(start).timestamp()))
+    if seconds < 120:
+        return f"{seconds}s"
+    return f"{seconds // 60}m" if seconds < 3 * 3600 else f"{seconds // 3600}h"
+
+
+def job_cells(job: Document) -> list[str]:
+    meta, spec, status = job["meta"], job["spec"], job["status"]
+    return [
+        *(meta["namespace"], meta["name"], spec["type"], spec["priority"]),
+        age(meta["createTime"]),
+        age(status["executionTime"], status["completionTime"]),
+        *(status["phase"], ",".join(status["systems"]), spec["user"]["username"]),
+        ",".join(f"{key}={value}" for key, value in meta["labels"].items()),
+        meta["workflow"],
+        f"https://grafana.example.test/d/wsjob-dashboard?var-wsjob={meta['name']}",
+    ]
+
+
+def node_cells(node: Document) -> list[str]:
+    if node["role"] == "system":
+        use = ["n/a", "n/a", "InUse" if node["wseInUse"] else "", ",".join(node["jobIds"])]
+    else:
+        load = (node["cpuLoadPercentage"], node["memoryUsePercentage"])
+        use = [*(f"{percent:.2f}%" for percent in load), "n/a", "n/a"]
+    return [node["meta"]["name"], node["role"], *use, "", node["state"], node["notes"]]
+
+
+def cells(resource: str, item: Document) -> list[str]:
+    match resource:
+        case "job":
+            return job_cells(item)
+        case "cluster":
+            return node_cells(item)
+        case "worker-cache":
+            return [item["meta"]["name"], item["status"]["diskUsagePercent"]]
+        case "volume":
+            place = [item["nfs"][key] for key in ("containerPath", "server", "serverPath")]
+            return [item["meta"]["name"], "nfs", *place, json.dumps(item["nfs"]["readonly"])]
+    held = item["state"]["resources"]
+    sizes = [str(len(held[key])) for key in ("systems", "nodegroups", "nodegroups")]
+    spare = "redundant" in item["properties"]
+    return [item["name"], *sizes, *(("*redundant", ">7 days") if spare else ("", "now"))]
+
+
+def table(resource: str, reply: Document) -> list[list[str]]:
+    """Give the header and the rows."""
+    items = reply.get("items", [reply]) or []
+    return [HEADERS[resource].split(","), *(cells(resource, item) for item in items)]
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)) for row in rows)
+
+
+def look_up(state: Document, words: list[str], flags: dict[str, str]) -> tuple[str, Document]:
+    """Give the resource that the command asks for, and the server's reply."""
+    release = tuple(state["release"])
+    match words:
+        case ["get", "job" | "jobs"]:
+            return "job", list_jobs(state["jobs"], flags, release)
+        case ["get", "job" | "jobs", job_id]:
+            return "job", find_job(state["jobs"], job_id)
+        case ["get", "cluster" | "worker-cache" | "volume" as resource]:
+            return resource, {"items": state[resource]}
+        case ["session", "list"] if release >= FIRST_RELEASE_WITH_SESSIONS:
+            if not state["admin"]:
+                raise CommandError(
+                    "permission denied, session list api is only allowed for cluster admin usage"
+                )
+            return "session", {"items": state["session"]}
+    raise CommandError(f'unknown command "{" ".join(words)}" for "csctl"')
 
 
 def hang(directory: str) -> None:
@@ -102,27 +200,25 @@ def append_line(path: str, line: str) -> None:
         file.write(line + "\n")
 
 
-def answer(directory: str, state: Document, arguments: list[str]) -> Document | None:
+def answer(directory: str, state: Document, arguments: list[str]) -> str | None:
     """Return what to print, or None for a call that succeeds and prints nothing."""
-    release = tuple(state["release"])
-    words, flags = parse_arguments(arguments, release)
+    words, flags = parse_arguments(arguments, tuple(state["release"]))
+    form = flags.get("--output", "table")
     match state["outage"]:
         case "error":
             raise CommandError("rpc error: code = Unavailable desc = simulated outage")
-        case "empty_output":
+        case "empty_output" | "no_json" as outage if outage == "empty_output" or form == "json":
             print("simulated outage: the reply could not be decoded", file=sys.stderr)
             return None
         case "hang":
             hang(directory)
             return None
-    if flags.get("--output") != "json":
-        raise CommandError("the simulated csctl prints only --output json")
-    match words:
-        case ["get", "job" | "jobs"]:
-            return list_jobs(state["jobs"], flags, release)
-        case ["get", "job" | "jobs", job_id]:
-            return find_job(state["jobs"], job_id)
-    raise CommandError(f'unknown command "{" ".join(words)}" for "csctl"')
+    if form not in ("json", "table"):
+        raise CommandError("the simulated csctl prints only JSON and tables")
+    resource, reply = look_up(state, words, flags)
+    if form == "table":
+        return aligned(table(resource, reply))
+    return json.dumps(reply, indent=2, sort_keys=True)
 
 
 def main(directory: str, arguments: list[str]) -> int:
@@ -135,7 +231,7 @@ def main(directory: str, arguments: list[str]) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     if reply is not None:
-        print(json.dumps(reply, indent=2, sort_keys=True))
+        print(reply)
     return 0
 
 

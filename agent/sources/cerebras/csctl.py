@@ -1,12 +1,34 @@
 """Calls `csctl`. Only the read commands listed here can be run."""
 
+import re
 from collections.abc import Sequence
 
 from agent.model.values import message
 from agent.readers.command import run_command
-from agent.seam.collectors import PollError
+from agent.seam.collectors import PollError, UnavailableError
+from agent.sources.cerebras.terms import Resource
 
-_READ_COMMANDS = {("get", "jobs"), ("get", "job")}
+LIST_COMMANDS = {
+    Resource.JOBS: ("get", "jobs"),
+    Resource.CLUSTER: ("get", "cluster"),
+    Resource.WORKER_CACHE: ("get", "worker-cache"),
+    Resource.VOLUMES: ("get", "volume"),
+    Resource.SESSIONS: ("session", "list"),
+}
+GET_JOB = ("get", "job")
+_READ_COMMANDS = {*LIST_COMMANDS.values(), GET_JOB}
+
+# A config file or a socket can be "permission denied" too, and that is a fault to show.
+_NOT_ALLOWED = re.compile(
+    r"^Error: permission denied|code = (?:PermissionDenied|Unimplemented)|unknown command"
+)
+_FORM_REFUSED = re.compile(
+    r"--output|output format|(?<![./])\bjson\b|marshal|serializ|representation", re.IGNORECASE
+)
+
+
+class UnreadableError(PollError):
+    """The cluster gave nothing usable in this form of output. The other form may work."""
 
 
 class Csctl:
@@ -26,11 +48,22 @@ class Csctl:
             if not refused:
                 break
             self._lacking |= refused
-        name = " ".join(["csctl", *arguments[:2]])
-        cause = message(output.stderr.strip().partition("\n")[0]) or "it gave no reason"
+        name, cause = " ".join(["csctl", *arguments[:2]]), _cause(output.stderr)
         if output.exit_code != 0:
-            raise PollError(f"`{name}` exited with {output.exit_code}: {cause}")
+            raise _error_for(cause)(f"`{name}` exited with {output.exit_code}: {cause}")
         # This is how csctl reports a reply that it could not decode.
         if not output.stdout.strip():
-            raise PollError(f"`{name}` printed nothing: {cause}")
+            raise UnreadableError(f"`{name}` printed nothing: {cause}")
         return output.stdout
+
+
+def _cause(stderr: str) -> str:
+    lines = stderr.strip().splitlines() or [""]
+    line = next((line for line in lines if line.startswith("Error:")), lines[0])
+    return message(line) or "it gave no reason"
+
+
+def _error_for(cause: str) -> type[PollError]:
+    if _FORM_REFUSED.search(cause):
+        return UnreadableError
+    return UnavailableError if _NOT_ALLOWED.search(cause) else PollError

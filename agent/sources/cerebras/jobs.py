@@ -1,85 +1,146 @@
-"""Parses the job objects that `csctl get jobs` and `csctl get job` print."""
+"""Reads the job objects that `csctl get jobs` and `csctl get job` print."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from agent.model import values
 from agent.model.job import Job
 from agent.model.observations import Batch, Failure, JobFacts, Rejection, Transition
-from agent.model.states import ACTIVE, FINAL, FailureReason, Origin, RejectReason, State
-from agent.readers.jsontext import parse_json_document
-from agent.seam.collectors import DocumentFormat, FormatError
-from agent.seam.readings import failure_reason, noticed_change, stated
+from agent.model.states import ACTIVE, FINAL, FailureReason, Kind, Origin, RejectReason, State
+from agent.seam.collectors import FormatError
+from agent.seam.readings import failure_reason, noticed_change, stated, web_link
 from agent.sources.cerebras import terms
+from agent.sources.cerebras.dashboard import dashboard_link
+from agent.sources.cerebras.waits import wait_of
 
 _MAX_LABELS = 64
+_PRIORITY = re.compile(r"(?:\w+ ?\()?(\d{1,9})\)?")
 
 
-def items_of(document: object) -> list[object]:
-    """Give the objects in a reply, which is a list or one bare object."""
-    fields = values.mapping(document)
-    if "items" in fields and isinstance(fields["items"], list | None):
-        return values.sequence(fields["items"])
-    if "meta" in fields:
-        return [document]
-    raise FormatError("expected an object with `items` or `meta`")
+class Listed(NamedTuple):
+    """When all jobs were listed before."""
+
+    first: float
+    last: float
 
 
-def parse_jobs(data: bytes, jobs: Mapping[str, Job], now: float) -> Batch:
+@dataclass(frozen=True, slots=True)
+class JobContext:
+    jobs: Mapping[str, Job]
+    now: float
+    dashboard_url: str | None = None
+    listed: Listed | None = None
+    hints: dict[str, str | float] = field(default_factory=dict)
+
+
+def read_job_objects(items: Sequence[object], context: JobContext) -> Batch:
     batch = Batch()
-    items = items_of(parse_json_document(data))
     for index, item in enumerate(items):
         job_id = terms.job_id_of(values.mapping(values.mapping(item).get("meta")).get("name"))
         if job_id is None:
             detail = f"items[{index}] has no `meta.name`"
             batch.rejections.append(Rejection(RejectReason.INVALID, detail))
         else:
-            batch.extend(_read_job(job_id, values.mapping(item), jobs, now))
+            batch.extend(_read_job(job_id, values.mapping(item), context))
     if items and not batch.observations:
         raise FormatError("none of the items is a job with a `meta.name`")
     return batch
 
 
-def _read_job(
-    job_id: str, item: Mapping[str, object], jobs: Mapping[str, Job], now: float
-) -> Batch:
-    meta, spec, status = (values.mapping(item.get(key)) for key in ("meta", "spec", "status"))
-    word = values.text(status.get("phase"))
-    state = terms.state_of(word)
-    labels = {
+def facts_of(
+    job_id: str,
+    context: JobContext,
+    *,
+    phase: object,
+    kind: object,
+    user: object,
+    namespace: object,
+    workflow: object,
+    priority: object,
+    labels: Mapping[str, object] | None,
+    systems: Sequence[object],
+    dashboard: object = None,
+    submitted_at: float | None = None,
+) -> JobFacts:
+    """Give the facts that an object and a table row can both state."""
+    job_kind, held = terms.kind_of(values.text(kind)), values.texts(list(systems))
+    rank = _PRIORITY.fullmatch(values.text(priority) or "")
+    kept = {
         name: values.text(value) or ""
-        for key, value in list(values.mapping(meta.get("labels")).items())[:_MAX_LABELS]
+        for key, value in list((labels or {}).items())[:_MAX_LABELS]
         if (name := values.text(key))
     }
+    link = web_link(dashboard) or dashboard_link(context.dashboard_url, job_id, submitted_at)
+    return JobFacts(
+        job_id,
+        Origin.API,
+        context.now,
+        state=terms.state_of(values.text(phase)),
+        platform_state=values.text(phase),
+        kind=job_kind,
+        name=kept.get("name") or None,
+        user=values.text(user),
+        namespace=values.text(namespace),
+        model=kept.get("model") or None,
+        pool=values.text(namespace),
+        workflow_id=values.text(workflow),
+        labels=None if labels is None else kept,
+        systems=held or None,
+        accelerators=len(held) or None,
+        accelerator_type=terms.ACCELERATOR_TYPE if held or job_kind is Kind.EXECUTE else None,
+        submitted_at=submitted_at,
+        priority=int(rank[1]) if rank else None,
+        details=stated(priority=values.text(priority)),
+        links=stated(cluster_dashboard=link),
+        hints=context.hints,
+    )
+
+
+def unknown_phase(facts: JobFacts, context: JobContext) -> list[Rejection]:
+    """Report a phase that we have no state for, once for each job."""
+    known = context.jobs.get(facts.job_id)
+    reported = known and known.confirmed and known.state is State.UNKNOWN
+    if facts.state is not State.UNKNOWN or reported:
+        return []
+    detail = f"job {facts.job_id} has the unknown phase {facts.platform_state!r}"
+    return [Rejection(RejectReason.UNKNOWN_STATE, detail)]
+
+
+def _read_job(job_id: str, item: Mapping[str, object], context: JobContext) -> Batch:
+    meta, spec, status = (values.mapping(item.get(key)) for key in ("meta", "spec", "status"))
     user = values.mapping(spec.get("user"))
-    systems = values.texts(status.get("systems"))
     submitted_at = values.instant(meta.get("createTime"))
+    facts = facts_of(
+        job_id,
+        context,
+        phase=status.get("phase"),
+        kind=spec.get("type"),
+        user=user.get("username"),
+        namespace=meta.get("namespace"),
+        workflow=meta.get("workflow"),
+        priority=spec.get("priority"),
+        labels=values.mapping(meta.get("labels")),
+        systems=values.sequence(status.get("systems")),
+        submitted_at=submitted_at,
+    )
+    state = facts.state or State.UNKNOWN
     conditions = _conditions(status)
     ended_at = values.instant(status.get("completionTime")) or values.latest(
         *(at for at, to in conditions if to is state)
     )
-    facts = JobFacts(
-        job_id,
-        Origin.API,
-        now,
-        state=state,
-        platform_state=word,
-        kind=terms.kind_of(values.text(spec.get("type"))),
-        name=labels.get("name") or None,
-        user=values.text(user.get("username")),
-        namespace=values.text(meta.get("namespace")),
-        model=labels.get("model") or None,
-        workflow_id=values.text(meta.get("workflow")),
-        labels=labels,
-        systems=systems or None,
-        accelerators=len(systems) or None,
-        accelerator_type=terms.ACCELERATOR_TYPE if systems else None,
-        submitted_at=submitted_at,
+    details = stated(
+        uid=values.text(user.get("uid")), work_folder=values.message(spec.get("clientWorkdir"))
+    )
+    facts = replace(
+        facts,
         ended_at=ended_at if state in FINAL else None,
         failure=_failure(status) if state is State.FAILED else None,
-        details=stated(
-            priority=values.text(spec.get("priority")), uid=values.text(user.get("uid"))
-        ),
+        wait=wait_of(status),
+        details=facts.details | details,
     )
     entered = [(at, to) for at, to in conditions if to in ACTIVE]
     started_at = values.instant(status.get("executionTime"))
@@ -87,15 +148,11 @@ def _read_job(
         entered.append((started_at, State.RUNNING))
     if submitted_at and (entered or state is State.PENDING):
         entered.append((min([submitted_at, *(at for at, _ in entered)]), State.PENDING))
-    batch = Batch([facts])
+    batch = Batch([facts], unknown_phase(facts, context))
     batch.observations += (Transition(job_id, Origin.API, at, to) for at, to in entered)
     reached_at = max((at for at, _ in entered), default=None)
     if (reached_at, state) not in entered and facts.ended_at is None:
-        batch.observations += noticed_change(job_id, state, jobs, now)
-    known = jobs.get(job_id)
-    if state is State.UNKNOWN and not (known and known.confirmed and known.state is state):
-        detail = f"job {job_id} has the unknown phase {word!r}"
-        batch.rejections.append(Rejection(RejectReason.UNKNOWN_STATE, detail))
+        batch.observations += noticed_change(job_id, state, context.jobs, context.now)
     return batch
 
 
@@ -124,11 +181,3 @@ def _failure(status: Mapping[str, object]) -> Failure:
         exit_code,
         values.text(replica.get("node")),
     )
-
-
-SAVED_OUTPUT = DocumentFormat(
-    name="csctl output",
-    file_names=(),
-    recognises=lambda head: re.search(rb'"(items|meta)"\s*:', head) is not None,
-    parse=lambda data, context: parse_jobs(data, context.jobs, context.modified_at),
-)

@@ -1,6 +1,7 @@
 """Cerebras's words, in the model's terms."""
 
 import re
+from enum import StrEnum
 
 from agent.model.states import Kind, State
 from agent.model.values import text
@@ -13,6 +14,7 @@ CLIENT_SUBMITTED_AT = "client_submitted_at"  # by the same clock as COMPILED_AT
 COMPILED_AT = "compiled_at"
 LOG_COMPILE = "log_compile"  # on an execute job: the last good compile before it in its log
 SUMMARY_COMPILE = "summary_compile"  # on an execute job: its attempt's only compile
+SAVED_LISTING = "saved_listing"  # the file of saved csctl output that last listed the job
 SDK = "sdk"  # an SDK compile, which never records when its result was ready
 
 _STATES = {
@@ -29,6 +31,16 @@ _STATES = {
     "cancelled": State.CANCELLED,
     "canceled": State.CANCELLED,
 }
+
+
+class Resource(StrEnum):
+    """What csctl can list. Each value is also the name of its collector."""
+
+    JOBS = "jobs"
+    CLUSTER = "cluster"
+    WORKER_CACHE = "worker_cache"
+    VOLUMES = "volumes"
+    SESSIONS = "sessions"
 
 
 def state_of(word: str | None) -> State:

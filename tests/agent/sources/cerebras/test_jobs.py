@@ -2,14 +2,15 @@ import json
 
 import pytest
 
-from tests.support.rig import read_sample
+from agent.model.observations import Wait
+from tests.support.rig import make_source, read_sample
 from tests.support.samples import SAMPLES, epoch, expected
 
 FOLDER = SAMPLES / "cerebras"
 JOB_SAMPLES = {
     name: entry["expect"]["jobs"]
     for name, entry in expected("cerebras").items()
-    if entry["kind"] in ("job_object", "job_list") and name.endswith(".json")
+    if entry["kind"] in ("job_object", "job_list")
 }
 
 
@@ -25,7 +26,7 @@ def test_job_objects_give_their_expected_values(name):
         assert (facts.kind, facts.platform_state) == (want["type"], want["phase"])
         assert (facts.namespace, facts.workflow_id) == (want["namespace"], want["workflow_id"])
         assert (facts.user, facts.details["uid"]) == (want["user"], str(want["uid"]))
-        assert f"({want['priority_value']})" in facts.details.get("priority", "(None)")
+        assert (facts.priority, facts.pool) == (want["priority_value"], want["namespace"])
         assert (facts.labels, list(facts.systems or ())) == (want["labels"], want["systems"])
         assert job.submitted_at == epoch(want["create_time"])
         assert job.started_at == epoch(want["execution_time"])
@@ -87,3 +88,67 @@ def test_a_requeued_job_waits_from_its_latest_queueing(tmp_path):
 
     assert [phase.name for phase in job.phases] == ["pending", "preparing", "pending"]
     assert job.stuck_at == epoch("2026-03-04T10:39Z")
+
+
+def read_job(tmp_path, status, *, meta=None, spec=None, **settings):
+    job = {"meta": {"name": "wsjob-a", **(meta or {})}, "spec": spec or {}, "status": status}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    (job,) = read_sample("cerebras", tmp_path / "job.json", **settings).jobs.values()
+    return job.facts
+
+
+def test_a_queued_execute_job_says_what_it_waits_for(tmp_path):
+    spec = {"type": "execute", "priority": "P1 (199)", "clientWorkdir": "/home/alice/llama"}
+
+    facts = read_job(tmp_path, {"phase": "QUEUED", "systems": []}, spec=spec)
+
+    assert (facts.accelerator_type, facts.accelerators, facts.priority) == ("CSX", None, 199)
+    assert facts.details == {"priority": "P1 (199)", "work_folder": "/home/alice/llama"}
+
+
+@pytest.mark.parametrize(
+    ("status", "wait"),
+    [
+        ({}, None),
+        ({"lock": None}, Wait()),
+        ({"jobPendingStatus": {"pendingReason": "", "blockingJobs": {}}}, Wait()),
+        (
+            {"jobPendingStatus": {"pendingReason": "Blocked", "allErrors": ["one", "two"]}},
+            Wait(None, "Blocked: one; two"),
+        ),
+        (
+            {"lock": {"jobPendingStatus": {"blockingJobs": {"ml/wsjob-c": {}, "wsjob-b": {}}}}},
+            Wait(blocked_by=("wsjob-b", "wsjob-c")),
+        ),
+        (
+            {"lock": {"jobPendingStatus": {"pendingReason": "InsufficientSystems"}}},
+            Wait("capacity", "InsufficientSystems"),
+        ),
+        (
+            {"jobPendingStatus": {"pendingDetails": "not enough systems, or over quota"}},
+            Wait(None, "not enough systems, or over quota"),
+        ),
+    ],
+)
+def test_the_wait_is_read_from_either_place(status, wait, tmp_path):
+    assert read_job(tmp_path, {"phase": "QUEUED", **status}).wait == wait
+
+
+def test_the_dashboard_template_is_filled_with_encoded_values(tmp_path):
+    template = "https://grafana.example.test/d/x?var-wsjob={job_id}&from={from_ms}"
+    meta = {"name": "wsjob-a&b", "createTime": "2026-03-04T10:00:00Z"}
+
+    dated = read_job(tmp_path, {"phase": "QUEUED"}, meta=meta, dashboard_url=template)
+    undated = read_job(tmp_path, {"phase": "QUEUED"}, dashboard_url=template)
+
+    link = "https://grafana.example.test/d/x?var-wsjob=wsjob-a%26b&from=1772618400000"
+    assert (dated.links, undated.links) == ({"cluster_dashboard": link}, {})
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [("grafana/{job_id}", "must begin with http"), ("https://g.test/{job}", "has '{job}'")],
+)
+def test_a_bad_dashboard_template_is_refused_at_start(template, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        make_source("cerebras", dashboard_url=template)

@@ -1,0 +1,16 @@
+"""What a terminal adds to a command's output when someone saves it."""
+
+import re
+
+from agent.readers.jsontext import without_colour
+
+# As in `$ `, `(venv) alice@host:~$ `, `[alice@host ~]$ `, `host% ` and `PS C:\> `.
+_PROMPT = re.compile(r"(?:\(\S+\) )?(?:PS |\S+@\S+ )?(?:\[[^\]]*\]|\S*) ?[$#%>\u276f](?: |$)")
+
+
+def lines_of(data: bytes) -> list[str]:
+    return re.split(r"\r*\n|\r", without_colour(data).decode(errors="replace"))
+
+
+def is_prompt(line: str) -> bool:
+    return _PROMPT.match(line) is not None
