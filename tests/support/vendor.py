@@ -54,3 +54,20 @@ def _environment(name: str, base_python: str, requirements: Sequence[str]) -> Pa
             pytest.skip(f"the package {name} could not be installed: {result.stderr[-500:]}")
         receipt.write_text(wanted)
     return python
+
+
+# Without torch, which its import needs and its read calls do not. That spares 5 GB.
+CORTEX_TRAINING = (
+    "cortex-training==0.0.3",
+    "certifi",
+    "charset-normalizer",
+    "idna",
+    "requests==2.34.2",
+    "tenacity==9.2.1",
+    "urllib3",
+)
+
+
+def cortex_training_python() -> Path:
+    """An interpreter that can import `cortex_training`, given stubs of torch and safetensors."""
+    return _environment("cortex-training", sys.executable, CORTEX_TRAINING)

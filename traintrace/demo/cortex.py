@@ -5,7 +5,7 @@ import shutil
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -21,8 +21,15 @@ class ExecutionLog:
     """Writes `<directory>/<sub_job_id>/execution.jsonl` and keeps the true totals of it."""
 
     def __init__(
-        self, directory: Path, *, job_id: str | None = None, job_type: str = "training"
+        self,
+        directory: Path,
+        *,
+        job_id: str | None = None,
+        job_type: str = "training",
+        console: Callable[[str], None] | None = None,
     ) -> None:
+        """`console` is given each line as it is logged, whenever the file gets it."""
+        self._console = console
         self.job_id = job_id or str(uuid.uuid4())
         self.sub_job_id = f"{self.job_id}:{job_type}:0"
         self.path = directory / self.sub_job_id / "execution.jsonl"
@@ -99,13 +106,16 @@ class ExecutionLog:
             else ""
         )
         # A template keeps the service's spacing at several times the speed of json.dumps.
-        return (
+        line = (
             f'{{"ts": "{_timestamp(ended)}", "level": "INFO", "logger": "app.job_metrics", '
             f'"msg": "job_metrics", "zone_id": "zone-sim", "host": "head-sim", '
             f'"job_id": "{self.sub_job_id}", "op": "{operation}", "event": "job_metrics", '
             f'"op_start": "{_timestamp(ended - duration)}", "duration_s": {duration}, '
             f'{sizes}"error": {orjson.dumps(error).decode()}}}\n'
-        ).encode()
+        )
+        if self._console:
+            self._console(line.rstrip())
+        return line.encode()
 
 
 def _timestamp(at: float) -> str:

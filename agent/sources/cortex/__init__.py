@@ -1,12 +1,15 @@
-"""Snowflake Cortex Training: its downloaded logs."""
+"""Snowflake Cortex Training: its REST API, its downloaded logs and its client's output."""
 
 from agent.seam.source import Platform
 from agent.sources.cortex.execution_log import EXECUTION_LOG
+from agent.sources.cortex.pollers import make_pollers
+from agent.sources.cortex.saved_output import SAVED_OUTPUT
 from agent.sources.cortex.settings import CortexSettings
 
 PLATFORM = Platform(
     name="cortex",
     settings_type=CortexSettings,
     operations=("create-job", "fwd-bwd", "step", "save-checkpoint", "generate", "destroy-job"),
-    formats=(EXECUTION_LOG,),
+    formats=(EXECUTION_LOG, SAVED_OUTPUT),
+    make_pollers=make_pollers,
 )

@@ -8,6 +8,7 @@ from agent.model.observations import Observation, Rejection
 from agent.model.states import RejectReason
 from agent.readers.jsontext import parse_json
 from agent.seam.collectors import FileContext, FormatError, LineFormat
+from agent.sources.cortex.error_lines import newest_error_lines
 from agent.sources.cortex.operations import MAX_SUB_JOBS, OperationFold
 from agent.sources.cortex.records import read_records
 
@@ -23,6 +24,7 @@ class _ExecutionLog:
         if records and self._fold.add(records):
             detail = f"from about here the log names more than {MAX_SUB_JOBS} sub-jobs"
             rejections.insert(0, Rejection(RejectReason.TOO_LARGE, detail, 0))
+        self._fold.note(newest_error_lines(lines))
         return rejections
 
     def drain(self, *, caught_up: bool) -> list[Observation]:

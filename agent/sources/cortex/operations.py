@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from msgspec import Struct, msgpack
@@ -13,6 +13,7 @@ from agent.model.observations import (
     LIVE_FEED,
     Failure,
     JobFacts,
+    Notice,
     Observation,
     Operation,
     OperationLog,
@@ -28,6 +29,7 @@ from agent.model.totals import (
     OperationTotals,
 )
 from agent.seam.readings import failure_reason
+from agent.sources.cortex.error_lines import MAX_NOTICES, ErrorLine
 from agent.sources.cortex.records import Record
 from agent.sources.cortex.terms import split_sub_job_id
 
@@ -57,6 +59,10 @@ class OperationFold:
         self._slowest: defaultdict[str, list[Record]] = defaultdict(list)
         self._failed: defaultdict[str, list[Record]] = defaultdict(list)
         self._newest: dict[str, Record] = {}
+        self._errors: list[ErrorLine] = []
+
+    def note(self, errors: Iterable[ErrorLine]) -> None:
+        self._errors = sorted([*self._errors, *errors])[-MAX_NOTICES:]
 
     def add(self, records: Sequence[Record]) -> int:
         """Fold records in. Give the number left out for naming too many sub-jobs."""
@@ -96,6 +102,10 @@ class OperationFold:
         tally.last_error_at = values.latest(tally.last_error_at, _last_end(failed))
         self._newest[sub_job_id] = records[-1]
         self._shortlist(sub_job_id, records, failed)
+        self.note(
+            ErrorLine(op.start + op.duration, f"{op.name} failed: {op.error}", sub_job_id)
+            for op in filter(None, map(_as_operation, failed[-MAX_NOTICES:]))
+        )
 
     def _shortlist(self, sub_job_id: str, records: list[Record], failed: list[Record]) -> None:
         tally = self._tallies[sub_job_id]
@@ -135,7 +145,17 @@ class OperationFold:
                 shortlist = self._failed.pop(sub_job_id) + self._slowest.pop(sub_job_id)
                 operations = tuple(filter(None, map(_as_operation, shortlist)))
                 observations.append(OperationSamples(job_id, sub_job_id, operations))
+        observations += self._notices()
+        self._errors = []
         return observations
+
+    def _notices(self) -> Iterator[Notice]:
+        # A folder's name is no evidence of a job, unless it has the form of a sub-job's id.
+        default = self._default_sub_job
+        owner = default if split_sub_job_id(default)[1] else next(iter(self._tallies), "")
+        for error in self._errors:
+            if sub_job_id := error.sub_job_id or owner:
+                yield Notice(split_sub_job_id(sub_job_id)[0], error.at, error.text)
 
     def save(self) -> bytes:
         return msgpack.encode(self._tallies)

@@ -1,5 +1,19 @@
-from agent.seam.settings import SourceSettings
+from agent.seam.settings import Duration, SourceSettings, Text
 
 
 class CortexSettings(SourceSettings, frozen=True, kw_only=True, tag="cortex"):
-    pass
+    config_file: Text | None = None  # the vendor's own JSON
+    poll: bool | None = None
+    ca_file: Text | None = None
+    full_listing_interval: Duration = Duration.parse("10m")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("full_listing_interval")
+
+    @property
+    def polls(self) -> bool:
+        """Watching a folder is no reason to use a credential that happens to be lying about."""
+        if self.poll is not None:
+            return self.poll
+        return self.config_file is not None or not self.watch

@@ -1,0 +1,128 @@
+"""The six read requests that traintrace makes of the service. It can make no other."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from agent.model.values import brief_duration
+from agent.readers import http
+from agent.readers.jsontext import parse_json
+from agent.seam.collectors import FormatError, PollError, UnavailableError
+from agent.sources.cortex.connection import Connection, Credentials
+from agent.sources.cortex.errors import BAD_REQUEST, ApiError, ThrottledError, read_error
+
+Fields = Mapping[str, object]
+
+_DEFAULT_PAUSE_SECONDS = 30.0
+# Ids also come from users' files, and these would name another route.
+_NOT_JOB_IDS = ("", ".", "..", "capacity")
+
+
+class Service:
+    """What a source's collectors share: the credential, and any pause that was asked for."""
+
+    def __init__(self, credentials: Credentials, tls: ssl.SSLContext) -> None:
+        self._credentials = credentials
+        self._tls = tls
+        self._paused_until = 0.0
+
+    @asynccontextmanager
+    async def open(self, request_seconds: float) -> AsyncIterator["Api"]:
+        self.check_pause()
+        connection = await self._credentials.current()
+        async with http.new_session() as session:
+            tls = self._tls if connection.verify else False
+            yield Api(self, connection, session, tls, request_seconds)
+
+    def pause(self, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+
+    def check_pause(self) -> None:
+        if (left := self._paused_until - time.monotonic()) > 0:
+            raise ThrottledError("waiting, as the service asked", retry_after=left)
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    """One poll's session."""
+
+    _service: Service
+    _connection: Connection
+    _session: aiohttp.ClientSession
+    _tls: ssl.SSLContext | bool
+    _seconds: float
+
+    async def jobs(self, status: str | None = None) -> Fields:
+        return await self._ask(f"?status={quote(status)}" if status else "")
+
+    async def job(self, job_id: str) -> Fields:
+        return await self._ask(_job_route(job_id))
+
+    async def capacity(self, hardware: str) -> Fields:
+        return await self._ask(f"/capacity?hardware={quote(hardware)}")
+
+    async def checkpoints(self, job_id: str) -> Fields:
+        return await self._ask(f"{_job_route(job_id)}/checkpoints")
+
+    async def experiment_run(self, job_id: str) -> Fields:
+        return await self._ask(f"{_job_route(job_id)}/experiment-run")
+
+    async def tail(
+        self, job_id: str, sub_job_id: str, cursor: str | None, max_lines: int | None
+    ) -> Fields:
+        """With no cursor this reads from the start, or with `max_lines` the newest lines."""
+        payload = {"cursor": cursor, "max_lines": max_lines}
+        body = {
+            "operation_type": "tail-logs",
+            "sub_job_id": sub_job_id,
+            "payload": {key: value for key, value in payload.items() if value is not None},
+        }
+        return await self._ask(f"{_job_route(job_id)}/operation", orjson.dumps(body))
+
+    async def _ask(self, route: str, body: bytes | None = None) -> Fields:
+        self._service.check_pause()
+        headers = self._connection.headers | {"Accept": "application/json"}
+        reply = await http.fetch(
+            self._session,
+            "POST" if body else "GET",
+            URL(self._connection.prefix + route, encoded=True),
+            headers=headers | ({"Content-Type": "application/json"} if body else {}),
+            body=body,
+            tls=self._tls,
+            seconds=self._seconds,
+        )
+        if reply.status != 200:
+            raise self._refusal(reply)
+        try:
+            fields = await asyncio.to_thread(parse_json, reply.body)
+        except FormatError as error:
+            raise PollError(f"the service sent something unexpected: {error}") from error
+        if not isinstance(fields, dict):
+            raise PollError("the service sent something unexpected: not a JSON object")
+        return fields
+
+    def _refusal(self, reply: http.Reply) -> PollError:
+        token, body = self._connection.token, reply.body[: 2**16]
+        if token:
+            body = body.replace(token.encode(), b"[token]")
+        error = read_error(reply.status, body, reply.headers.get("x-snowflake-request-id"))
+        wait = reply.retry_after
+        if reply.status == 429 or (reply.status == 503 and wait):
+            wait = _DEFAULT_PAUSE_SECONDS if wait is None else wait
+            self._service.pause(wait)
+            return ThrottledError(f"{error}; waiting {brief_duration(wait)}", retry_after=wait)
+        return UnavailableError(str(error)) if reply.status in (403, 405) else error
+
+
+def _job_route(job_id: str) -> str:
+    if job_id in _NOT_JOB_IDS:
+        raise ApiError(400, BAD_REQUEST, f"{job_id!r} cannot be a job's id")
+    return "/" + quote(job_id, safe="")

@@ -1,0 +1,108 @@
+"""Polls each job's checkpoints, and asks once for the name of its experiment run."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+
+from agent.model import values
+from agent.model.job import Job
+from agent.model.observations import Batch, Checkpoint, JobFacts
+from agent.model.states import Origin, State
+from agent.seam.collectors import PollContext, PollError
+from agent.seam.readings import stated
+from agent.sources.cortex.api import Api, Fields
+from agent.sources.cortex.errors import BACKEND_REFUSED, ApiError
+from agent.sources.cortex.sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+_RECENT_END_SECONDS = 3600.0
+_REFUSAL_HOLDS_SECONDS = 3600.0  # rights are granted
+
+
+def read_checkpoints(job_id: str, reply: Fields) -> Iterator[Checkpoint]:
+    if reply and "checkpoints" not in reply:
+        raise PollError("the service sent something unexpected: it is not a list of checkpoints")
+    for row in map(values.mapping, values.sequence(reply.get("checkpoints"))):
+        checkpoint_id = values.text(row.get("checkpoint_id"))
+        at = values.instant(row.get("created_at"))
+        if checkpoint_id and at:
+            yield Checkpoint(
+                job_id,
+                checkpoint_id,
+                at,
+                values.integer(row.get("global_steps")),
+                values.number(row.get("avg_loss")),
+                values.text(row.get("checkpoint_type"), 32),
+            )
+
+
+def read_experiment_run(job_id: str, reply: Fields, now: float) -> JobFacts:
+    name = values.text(reply.get("experiment_run_name"))
+    details = stated(experiment=values.text(reply.get("experiment_name")), experiment_run=name)
+    return JobFacts(job_id, Origin.API, now, name=name, details=details)
+
+
+class CheckpointsPoll:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        # Questions that need not be put again, until a time or until the job's state changes.
+        self._settled: dict[tuple[str, str, State], float] = {}
+
+    async def __call__(self, context: PollContext) -> Batch:
+        batch, now = Batch(), context.now
+        self._settled = {key: until for key, until in self._settled.items() if until > now}
+        questions = {
+            job_id: asked
+            for job_id, job in context.jobs.items()
+            if (asked := self._questions(job, now))
+        }
+
+        async def visit(api: Api, job_id: str) -> None:
+            job = context.jobs[job_id]
+            if "checkpoints" in questions[job_id]:
+                reply = await self._ask(api.checkpoints, "checkpoints", job, now)
+                batch.observations += read_checkpoints(job_id, reply)
+                if job.final:
+                    self._settle("checkpoints", job, now)
+            if "run" in questions[job_id]:
+                if reply := await self._ask(api.experiment_run, "run", job, now):
+                    batch.observations.append(read_experiment_run(job_id, reply, now))
+                self._settle("run", job, now)
+
+        try:
+            await self._sweep.over(questions, visit)
+        except PollError:
+            if not batch:  # an answer in hand may not be asked for again
+                raise
+        return batch
+
+    def _questions(self, job: Job, now: float) -> list[str]:
+        # A job's last checkpoint is often saved moments before it ends.
+        just_ended = job.final and (job.ended_at or 0.0) > now - _RECENT_END_SECONDS
+        if not job.confirmed or not (job.active or just_ended):
+            return []
+        wanted = {
+            "checkpoints": job.state not in (State.PENDING, State.PREPARING),
+            "run": job.facts.name is None,
+        }
+        return [
+            question
+            for question, needed in wanted.items()
+            if needed and (question, job.job_id, job.state) not in self._settled
+        ]
+
+    async def _ask(
+        self, request: Callable[[str], Awaitable[Fields]], question: str, job: Job, now: float
+    ) -> Fields:
+        try:
+            return await request(job.job_id)
+        except ApiError as error:
+            # Here the backend's refusal may be a passing fault.
+            if not error.permanent or error.code == BACKEND_REFUSED:
+                raise
+            log.info("job %s: no %s to be had: %s", job.job_id, question, error)
+            self._settle(question, job, now)
+            return {}
+
+    def _settle(self, question: str, job: Job, now: float) -> None:
+        self._settled[question, job.job_id, job.state] = now + _REFUSAL_HOLDS_SECONDS

@@ -1,0 +1,191 @@
+"""Reads the service's account of jobs and their sub-jobs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from agent.model import values
+from agent.model.job import Job
+from agent.model.observations import (
+    Batch,
+    Failure,
+    JobFacts,
+    Rejection,
+    SubJobFacts,
+    Transition,
+    Wait,
+)
+from agent.model.states import FINAL, FailureReason, Origin, RejectReason, State
+from agent.seam.collectors import FormatError
+from agent.seam.readings import failure_reason, noticed_change, stated
+from agent.sources.cortex import terms
+
+Fields = Mapping[str, object]
+
+_DEFAULT_TIMEOUTS = {"pending_timeout": 24 * 3600.0, "idle_timeout": 30 * 60.0}
+_CONFIG_KEYS = ("training_config", "inference_config", "sampling_config")
+
+
+def rows_of(listing: Fields) -> list[object]:
+    """Give a listing's jobs. The service omits an empty list, but no other layout means none."""
+    rows = listing.get("jobs")
+    if isinstance(rows, list):
+        return rows
+    if rows is None and listing.keys() <= {"jobs", "next_page_token"}:
+        return []
+    raise FormatError("it is not a list of jobs")
+
+
+def read_jobs(rows: Iterable[object], jobs: Mapping[str, Job], now: float) -> Batch:
+    """Read rows that were true at `now`. Of two rows for one job, the later counts."""
+    batch = Batch()
+    by_id = {values.text(row.get("job_id")): row for row in map(values.mapping, rows)}
+    for job_id, row in by_id.items():
+        if job_id is None:
+            batch.rejections.append(Rejection(RejectReason.INVALID, "a job has no `job_id`"))
+            continue
+        facts, known = _facts(job_id, row, now), jobs.get(job_id)
+        batch.observations += [facts, *_sub_jobs(job_id, row, now), *_changes(facts, row, jobs)]
+        word = facts.platform_state
+        if facts.state is State.UNKNOWN and not (known and known.facts.platform_state == word):
+            detail = f"job {job_id} has the unknown status {word!r}"
+            batch.rejections.append(Rejection(RejectReason.UNKNOWN_STATE, detail))
+    return batch
+
+
+def _facts(job_id: str, row: Fields, now: float) -> JobFacts:
+    word, reason = terms.status_word(row.get("status")), terms.reason_code(row.get("reason"))
+    state = terms.state_of(word, reason)
+    sub_jobs = [values.mapping(sub_job) for sub_job in values.sequence(row.get("sub_jobs"))]
+    # A row from a failed look-up is not whole, so what it omits is not the default.
+    timeouts, timeout_notes = _timeouts(row) if state else ({}, {})
+    wait = Wait(terms.PENDING_REASONS.get(reason), _words(row)) if state is State.PENDING else None
+    return JobFacts(
+        job_id,
+        Origin.API,
+        now,
+        state=state,
+        platform_state=word,
+        user=values.text(row.get("submitted_by")),
+        model=next(filter(None, (values.text(sub.get("model_name")) for sub in sub_jobs)), None),
+        pool=terms.POOL,
+        accelerators=_total_gpus(sub_jobs),
+        accelerator_type=_hardware(row),
+        submitted_at=values.instant(row.get("created_at")),
+        ended_at=_ended_at(row) if state in FINAL else None,
+        failure=_failure(row, sub_jobs) if state is State.FAILED else None,
+        end_note=_end_note(state, reason, _words(row)),
+        wait=wait or (Wait() if state else None),
+        pending_timeout=timeouts.get("pending_timeout"),
+        idle_timeout=timeouts.get("idle_timeout"),
+        details=timeout_notes
+        | stated(
+            owner_role=values.text(row.get("owner_role")),
+            image_tag=values.text(row.get("image_tag")),
+            comment=values.message(row.get("comment")),
+        ),
+    )
+
+
+def _hardware(row: Fields) -> str | None:
+    hardware = values.text(row.get("hardware"), 32)
+    return hardware and hardware.upper()
+
+
+def _ended_at(row: Fields) -> float | None:
+    return values.instant(row.get("state_changed_at")) or values.instant(row.get("updated_at"))
+
+
+def _words(row: Fields) -> str | None:
+    parts = (values.message(row.get(key)) for key in ("reason", "reason_details"))
+    return values.message(": ".join(filter(None, parts)))
+
+
+def _timeouts(row: Fields) -> tuple[dict[str, float], dict[str, str]]:
+    seconds, notes = {}, {}
+    for name, default in _DEFAULT_TIMEOUTS.items():
+        given = values.number(row.get(f"{name}_seconds"))
+        if given is None:
+            seconds[name] = default
+            notes[name] = f"{values.brief_duration(default)} (the documented default, not stated)"
+        elif given > 0:
+            seconds[name], notes[name] = given, values.brief_duration(given)
+    return seconds, notes
+
+
+def _failure(row: Fields, sub_jobs: list[Fields]) -> Failure | None:
+    """A sub-job's reason is often the cause, where the job's says only that a sub-job failed."""
+    failed = [sub for sub in sub_jobs if _state(sub) is State.FAILED]
+    accounts = dict.fromkeys(filter(None, map(_words, [row, *failed])))
+    if not accounts:
+        return None  # leaves room for what the job's own log says
+    words = values.message("; ".join(accounts))
+    coded = terms.FAULTS.get(terms.reason_code(row.get("reason")), FailureReason.UNKNOWN)
+    return Failure(failure_reason(words, coded), words)
+
+
+def _end_note(state: State | None, reason: str, words: str | None) -> str | None:
+    if state is State.CANCELLED and reason in ("", "cancelled_by_client"):
+        return "A normal end: a client releases its GPUs by cancelling the job."
+    if state in (State.CANCELLED, State.ENDED) and reason == "idle_timeout":
+        return "A normal end: the service released the GPUs once the job was idle."
+    if state is State.CANCELLED and reason not in terms.FAULTS:
+        return f"Cancelled ({words}), which is a normal end on this platform."
+    if state in (State.CANCELLED, State.ENDED) and words:
+        return f"The service ended the job: {words}"
+    return None
+
+
+def _state(row: Fields) -> State | None:
+    word = terms.status_word(row.get("status"))
+    return terms.state_of(word, terms.reason_code(row.get("reason")))
+
+
+def _type(sub_job: Fields) -> str | None:
+    _, from_id = terms.split_sub_job_id(values.text(sub_job.get("sub_job_id")) or "")
+    written = (values.text(sub_job.get("job_type"), 32) or "").lower()
+    return from_id or written.replace("log_probability", "log_prob") or None
+
+
+def _gpus(sub_job: Fields) -> int | None:
+    """Log-probability and multiplexed sub-jobs run on GPUs that another sub-job holds."""
+    configs = [values.mapping(sub_job.get(key)) for key in _CONFIG_KEYS]
+    if _type(sub_job) == "log_prob" or any(config.get("multiplex_job_id") for config in configs):
+        return 0
+    counts = (values.integer(config.get("n_gpus")) for config in configs)
+    return next((count for count in counts if count is not None and count >= 0), None)
+
+
+def _total_gpus(sub_jobs: list[Fields]) -> int | None:
+    counts = [count for count in map(_gpus, sub_jobs) if count is not None]
+    return sum(counts) if counts and len(counts) == len(sub_jobs) else None
+
+
+def _sub_jobs(job_id: str, row: Fields, now: float) -> Iterator[SubJobFacts]:
+    for sub_job in map(values.mapping, values.sequence(row.get("sub_jobs"))):
+        if sub_job_id := values.text(sub_job.get("sub_job_id")):
+            state = _state(sub_job)
+            yield SubJobFacts(
+                job_id,
+                Origin.API,
+                now,
+                sub_job_id,
+                state=state,
+                type=_type(sub_job),
+                platform_state=terms.status_word(sub_job.get("status")),
+                model=values.text(sub_job.get("model_name")),
+                accelerators=_gpus(sub_job),
+                reason=terms.reason_code(sub_job.get("reason")) if state else None,
+            )
+
+
+def _changes(facts: JobFacts, row: Fields, jobs: Mapping[str, Job]) -> list[Transition]:
+    """The service keeps no history, so only the start of the present state can be dated."""
+    state, known = facts.state, jobs.get(facts.job_id)
+    if state is None or state is State.UNKNOWN:
+        return []
+    since = facts.ended_at or values.instant(row.get("state_changed_at"))
+    has_left_queue = known and any(phase.name is not State.PENDING for phase in known.phases)
+    if state is State.PENDING and not has_left_queue:
+        since = facts.submitted_at or since
+    if since is None:
+        return noticed_change(facts.job_id, state, jobs, facts.at)
+    return [Transition(facts.job_id, Origin.API, since, state)]
