@@ -10,6 +10,7 @@ from tests.support.daemon import cerebras_source
 from tests.support.real_csctl import RELEASES, real_csctl
 from tests.support.rig import Rig, make_source, read_sample
 from tests.support.stories import running_job, stuck_job
+from tests.support.waiting import wait_for
 
 INVENTORY = ("cluster", "worker_cache", "volumes")
 READ_METHODS = {"Get", "ListJobs", "GetServerConfig", "ListSessions"}
@@ -52,6 +53,7 @@ def test_the_daemon_follows_a_cluster_through_the_real_csctl(csctl, daemon, clus
     assert scrape.value("training_worker_cache_usage_ratio", node_name="sim-worker-01") == 0.4125
     assert scrape.labels("training_volume_info")["server_path"] == "/export/data"
 
+    wait_for(lambda: "cerebras/sessions" in daemon.log(), "the refusal to list sessions")
     cluster.finish(job, "failed")
     cluster.forget(waiting)
     daemon.wait_for_state(job.id, "failed")

@@ -9,7 +9,9 @@ _PROMPT = re.compile(r"(?:\(\S+\) )?(?:PS |\S+@\S+ )?(?:\[[^\]]*\]|\S*) ?[$#%>\u
 
 
 def lines_of(data: bytes) -> list[str]:
-    return re.split(r"\r*\n|\r", without_colour(data).decode(errors="replace"))
+    # Chat tools and wikis keep columns aligned with no-break spaces.
+    content = without_colour(data).decode(errors="replace").replace("\xa0", " ")
+    return re.split(r"\r*\n|\r", content)
 
 
 def is_prompt(line: str) -> bool:

@@ -66,6 +66,14 @@ def test_layout_c_has_the_namespace_in_the_name(tmp_path):
     assert (facts.systems, facts.labels, facts.links) == (("cs-1", "cs-2"), {}, {})
 
 
+def test_a_table_pasted_with_no_break_spaces_keeps_its_columns(tmp_path):
+    pasted = LAYOUT_C.replace("alice", "élise").replace(" ", "\xa0")
+
+    facts = read_sample("cerebras", saved(tmp_path, pasted)).jobs["wsjob-a"].facts
+
+    assert (facts.user, facts.priority) == ("élise", 199)
+
+
 def test_a_new_column_of_two_words_is_passed_over(tmp_path):
     table = (
         "NAME     AGE  PHASE   PENDING REASON   USER\nwsjob-a  1s   QUEUED  waiting-for-one  bob\n"
