@@ -98,6 +98,9 @@ class FileSet:
             file.signature = self._cursor(path, file, committed).signature
         return file
 
+    def is_foreign(self, path: str) -> bool:
+        return self._files[path].foreign
+
     def count(self, source: str) -> int:
         ours = (file for file in self._files.values() if not file.foreign)
         return sum(1 for file in ours if file.source and file.source.name == source)

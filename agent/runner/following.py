@@ -24,7 +24,7 @@ _MOUNTS_REFRESH_SECONDS = 30.0
 
 class Follower:
     def __init__(self, sources: Sequence[Source], writer: Writer, health: Health) -> None:
-        self._sources = [source for source in sources if source.settings.watch]
+        self._sources = [source for source in sources if source.settings.watched]
         self._health = health
         self._forest = Forest(writer)
         self._tasks = asyncio.TaskGroup()
@@ -35,7 +35,7 @@ class Follower:
         # Sources that watch the same path share one search of it.
         watchers: defaultdict[str, list[Source]] = defaultdict(list)
         for source in self._sources:
-            for watched in dict.fromkeys(source.settings.watch):
+            for watched in dict.fromkeys(source.settings.watched):
                 watchers[watched].append(source)
         await self._forest.mounts.refresh()
         async with self._tasks:
@@ -110,7 +110,7 @@ class Follower:
             fault = next(filter(None, (t.fault(source.settings.timeout) for t in trees)), None)
             if fault or all(tree.passed_at for tree in trees):
                 self._health.report(source.name, source.file_collector, fault)
-            for watched in source.settings.watch:
+            for watched in source.settings.watched:
                 if parts := [tree for tree in trees if tree.watched == watched and tree.found]:
                     roots[source.name, watched] = RootStatus(
                         sum(tree.files.count(source.name) for tree in parts),

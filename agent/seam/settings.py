@@ -68,6 +68,11 @@ class SourceSettings(Section, frozen=True, kw_only=True, tag_field="type"):
         if self.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", self.name, re.ASCII):
             raise ValueError(f"`name` {self.name!r} may hold only letters, digits, '_', '.', '-'")
 
+    @property
+    def watched(self) -> tuple[str, ...]:
+        """`watch`, and any folder that the source fills itself."""
+        return self.watch
+
 
 class SettingsError(Exception):
     """The configuration cannot work. The message is one line that names the cause."""

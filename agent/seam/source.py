@@ -66,18 +66,18 @@ class Source:
         self.pollers = tuple(schedule.poller for schedule in self.schedules)
         self.polls_jobs = any(poller.name == JOBS_COLLECTOR for poller in self.pollers)
         self.file_collector = FILES_COLLECTOR if self.polls_jobs else JOBS_COLLECTOR
-        if not self.pollers and not settings.watch:
+        if not self.pollers and not settings.watched:
             raise SettingsError(f"source {self.name!r} has nothing to watch and nothing to poll")
 
     @property
     def collectors(self) -> list[str]:
-        files = [self.file_collector] if self.settings.watch else []
+        files = [self.file_collector] if self.settings.watched else []
         return sorted([*files, *(poller.name for poller in self.pollers)])
 
     @property
     def job_collectors(self) -> set[str]:
         """The collectors that must each have reported before a finished job is sealed."""
         return {
-            *([self.file_collector] if self.settings.watch else []),
+            *([self.file_collector] if self.settings.watched else []),
             *(p.name for p in self.pollers if p.name == JOBS_COLLECTOR or p.before_sealing),
         }

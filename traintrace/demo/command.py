@@ -25,17 +25,20 @@ SECONDS_BETWEEN_START_CHECKS = 0.05
 
 def demo(listen: str, otlp_endpoint: str | None) -> int:
     """Run until interrupted, and return the exit status."""
-    with tempfile.TemporaryDirectory(prefix="traintrace-demo-") as directory:
-        return asyncio.run(_run(Path(directory), listen, otlp_endpoint))
+    with contextlib.ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="traintrace-demo-"))
+        return asyncio.run(_run(Path(directory), stack, listen, otlp_endpoint))
 
 
-async def _run(directory: Path, listen: str, otlp_endpoint: str | None) -> int:
+async def _run(
+    directory: Path, stack: contextlib.ExitStack, listen: str, otlp_endpoint: str | None
+) -> int:
     interrupted = asyncio.Event()
     for stop_signal in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(stop_signal, interrupted.set)
 
-    _say("traintrace demo: the daemon is real; the cluster and its jobs are simulated.")
-    scenario = Scenario(directory)
+    _say("traintrace demo: the daemon is real; the clusters and their jobs are simulated.")
+    scenario = Scenario(directory, stack)
     config, log = directory / "traintrace.toml", directory / "daemon.log"
     config.write_text(scenario.daemon_config(_free_address(listen), otlp_endpoint), "utf-8")
     daemon = await _start_daemon(config, log, exports_traces=otlp_endpoint is not None)

@@ -11,13 +11,15 @@ class RunLog:
     def __init__(self, path: Path, zone: tzinfo | None = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
+        self.attempt = 0  # the auto-restart trainer marks the lines of later attempts
         self._zone = zone
 
     def say(self, text: str, *, at: float | None = None, level: str = "INFO") -> None:
         moment = datetime.fromtimestamp(time.time() if at is None else at).astimezone(self._zone)
         stamp = f"{moment:%Y-%m-%d %H:%M:%S},{moment.microsecond // 1000:03}"
+        prefix = f"[run_{self.attempt}] " if self.attempt else ""
         with self.path.open("a") as log:
-            log.write(f"{stamp} {level}:   {text}\n")
+            log.write(f"{prefix}{stamp} {level}:   {text}\n")
 
     def submitted(self, job: Job, *, at: float | None = None) -> None:
         self.say(f"Initiating a new {job.kind} wsjob against the cluster server.", at=at)

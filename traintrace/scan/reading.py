@@ -73,6 +73,7 @@ def scan_paths(
         on_progress(sum(done.values()), total)
         remaining = result.remaining
 
+    scan.files = {path: named for path, named in scan.files.items() if not files.is_foreign(path)}
     if close_open_jobs:
         scan.engine.policy = replace(policy, close_run_after=-math.inf, close_all=True)
     for source in sources:

@@ -2,14 +2,16 @@
 
 from agent.seam.source import Platform
 from agent.sources.cortex.execution_log import EXECUTION_LOG
+from agent.sources.cortex.gpu_log import GPU_LOG
 from agent.sources.cortex.pollers import make_pollers
 from agent.sources.cortex.saved_output import SAVED_OUTPUT
 from agent.sources.cortex.settings import CortexSettings
+from agent.sources.cortex.training_log import TRAINING_LOG
 
 PLATFORM = Platform(
     name="cortex",
     settings_type=CortexSettings,
     operations=("create-job", "fwd-bwd", "step", "save-checkpoint", "generate", "destroy-job"),
-    formats=(EXECUTION_LOG, SAVED_OUTPUT),
+    formats=(EXECUTION_LOG, GPU_LOG, TRAINING_LOG, SAVED_OUTPUT),
     make_pollers=make_pollers,
 )

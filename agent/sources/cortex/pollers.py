@@ -15,6 +15,7 @@ from agent.sources.cortex.api import Api, Service
 from agent.sources.cortex.capacity import read_pool
 from agent.sources.cortex.checkpoints import CheckpointsPoll
 from agent.sources.cortex.connection import Credentials
+from agent.sources.cortex.downloads import make_download_poller
 from agent.sources.cortex.errors import BACKEND_REFUSED, NO_SUCH_JOB, ApiError
 from agent.sources.cortex.jobs import read_jobs, rows_of
 from agent.sources.cortex.settings import CortexSettings
@@ -46,12 +47,14 @@ def make_pollers(settings: CortexSettings) -> list[Poller]:
         return Sweep(service, name, timeout(name))
 
     jobs = JobsPoll(service, timeout(JOBS_COLLECTOR), settings.full_listing_interval)
+    download = settings.download
     slowly = max(settings.interval, _SLOW_INTERVAL_SECONDS)
     return [
         Poller(JOBS_COLLECTOR, jobs),
         Poller("capacity", CapacityPoll(service, timeout("capacity")), interval=slowly),
         Poller("checkpoints", CheckpointsPoll(sweep("checkpoints")), interval=slowly),
         Poller("tail", TailPoll(sweep("tail")), before_sealing=True),
+        *([make_download_poller(download, settings.config_file)] if download else []),
     ]
 
 
