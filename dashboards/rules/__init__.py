@@ -1,0 +1,1 @@
+"""The Prometheus alert rules, and the settings that tune them."""

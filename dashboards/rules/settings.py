@@ -1,0 +1,54 @@
+"""The `[alerts]` table: what a site may change in the rules without editing PromQL."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta
+
+from agent.model.values import label_name
+from agent.seam.settings import Duration, Section, Text
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_MATCHER = rf'\s*{_NAME}\s*(?:=~|!~|!=|=)\s*"(?:[^"\\\n]|\\["\\])*"\s*'
+_OWN_LABELS = frozenset(
+    {"alertname", "severity", "source", "job_id", "run_id", "user", "pool", "kind", "node_name"}
+)
+
+
+class AlertSettings(Section, frozen=True, kw_only=True):
+    selector: str = ""  # label matchers that pick the agents' series; empty picks them all
+    labels: dict[str, Text] = {}  # added to every alert
+    route_labels: tuple[Text, ...] = ("team",)  # a job's own labels, copied to its alerts
+    runbook_url: Text = "docs/alerts.md"
+    look_back: Duration = Duration.parse("1h")
+
+    idle_capacity_after: Duration = Duration.parse("5m")
+    unschedulable_after: Duration = Duration.parse("5m")
+    queue_stalled_after: Duration = Duration.parse("30m")
+    failure_window: Duration = Duration.parse("15m")
+    operation_error_window: Duration = Duration.parse("15m")
+    restarts: Annotated[int, Meta(ge=1)] = 3
+    restart_window: Duration = Duration.parse("1h")
+    worker_cache_ratio: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    node_unhealthy_after: Duration = Duration.parse("5m")
+    source_stale_after: Duration = Duration.parse("10m")
+    agent_absent_after: Duration = Duration.parse("5m")
+    span_backlog: Annotated[int, Meta(ge=1)] = 1000
+    span_backlog_after: Duration = Duration.parse("15m")
+
+    def __post_init__(self) -> None:
+        fields = self.__struct_fields__
+        self.require_positive(*(f for f in fields if isinstance(getattr(self, f), Duration)))
+        if self.selector and not re.fullmatch(f"{_MATCHER}(?:,{_MATCHER})*", self.selector):
+            raise ValueError('`selector` must be label matchers without braces, like job="agent"')
+        names = [*self.labels, *map(label_name, self.route_labels)]
+        for name in names:
+            if not re.fullmatch(_NAME, name) or name.startswith("__"):
+                raise ValueError(f"{name!r} is not a Prometheus label name")
+            if name in _OWN_LABELS or names.count(name) > 1:
+                raise ValueError(f"alerts already have a label named {name!r}")
+
+    @property
+    def scrape_selector(self) -> str:
+        """Absence can be judged only of something named."""
+        return self.selector or 'job="traintrace"'
