@@ -20,6 +20,7 @@ from agent.seam.source import Source
 from agent.sources import PLATFORMS
 from agent.tracking.state import Policy
 from exporters.otlp.settings import OtlpSettings
+from exporters.web.links import GrafanaSettings
 
 DEFAULT_LISTEN = "127.0.0.1:10464"
 
@@ -38,8 +39,10 @@ class Settings(Section, frozen=True, kw_only=True):
     """The top level of the file. Each platform checks its own `sources` tables."""
 
     listen: Text = DEFAULT_LISTEN
+    external_url: Text | None = None  # where people reach this daemon
     state_dir: Text | None = None
     otlp: OtlpSettings = field(default_factory=OtlpSettings)
+    grafana: GrafanaSettings = field(default_factory=GrafanaSettings)
     limits: Limits = field(default_factory=Limits)
     sources: tuple[dict[str, Any], ...] = ()
 
@@ -79,6 +82,8 @@ def load_config(path: Path | None, flags: Flags) -> Config:
         for index, table in enumerate(settings.sources):
             _source_settings(table, f"sources[{index}]")
         split_address(settings.listen, "listen")
+        if settings.external_url:
+            parse_url(settings.external_url, "external_url")
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from error
     if "" in flags.watch:

@@ -102,6 +102,7 @@ def _job_row(job: JobDocument) -> dict[str, object]:
         "JOB": job["job_id"],
         "KIND": job["kind"],
         "STATE": job["state"],
+        "REASON": (job["diagnosis"] or job["failure"] or {}).get("reason"),
         "USER": job["user"],
         "SUBMITTED": job["submitted_at"],
         "PENDING": spent("pending"),

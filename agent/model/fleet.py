@@ -11,6 +11,8 @@ class Fleet(Struct, frozen=True, omit_defaults=True):
     phase_durations: dict[tuple[Kind, State], Histogram] = {}
     operation_durations: dict[str, Histogram] = {}
     accelerator_seconds: dict[tuple[str, State, str], float] = {}  # user, phase, accelerator type
+    compiles: dict[tuple[str], int] = {}  # by "hit", "miss" or "unknown"
+    compile_seconds: dict[tuple[str, str], float] = {}  # user, and the same
     rejected: dict[RejectReason, int] = {}
 
     def __add__(self, other: "Fleet") -> "Fleet":

@@ -13,6 +13,7 @@ class Pool(Struct, frozen=True):
     pending: float | None = None
     available: float | None = None  # only where the platform guarantees them
     holders: tuple[str, ...] = ()  # job ids
+    shared: bool = False  # it serves every job of its accelerator type, whatever pool that names
 
 
 class Node(Struct, frozen=True):

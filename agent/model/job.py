@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from agent.model.journal import Journal
 from agent.model.observations import JobFacts, SubJobFacts
-from agent.model.states import ACTIVE, FINAL, Kind, State
+from agent.model.states import ACTIVE, FINAL, Kind, PendingReason, State
 from agent.model.totals import OperationTotals
 
 
@@ -31,6 +31,22 @@ class Relation(Struct, frozen=True, gc=False):
     method: str
 
 
+class Diagnosis(Struct, frozen=True):
+    """Why a job is pending."""
+
+    reason: PendingReason
+    evidence: str  # a sentence or two, for people
+    blocked_by: tuple[str, ...] = ()  # job ids
+    blind: bool = False  # there was no fresh capacity to judge by
+
+
+class Standing(Struct, frozen=True, array_like=True):
+    """The last reason that we could stand behind. Alerts use it, so an outage moves none."""
+
+    reason: PendingReason
+    since: float
+
+
 class Job(Struct, frozen=True, kw_only=True):
     source: str
     platform: str
@@ -55,6 +71,8 @@ class Job(Struct, frozen=True, kw_only=True):
     history: bool  # it ended before its source was first watched
 
     relation: Relation | None = None
+    diagnosis: Diagnosis | None = None  # only while pending
+    standing: Standing | None = None
     run_id: str = ""
     trace_id: str = ""
     changed_at: float = 0.0  # when we last learned something new

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from msgspec import Meta, Struct, field
 
-from agent.model.states import State
+from agent.model.states import PendingReason, State
 from agent.model.values import label_name
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -38,9 +38,17 @@ class StuckAfter(Section, frozen=True, kw_only=True):
     pending: Duration = Duration.parse("30m")
     preparing: Duration = Duration.parse("30m")
     running: Duration = Duration.parse("15m")
+    # For a pending job, the reason may override `pending`.
+    capacity: Duration | None = None
+    quota: Duration | None = None
+    concurrency_limit: Duration | None = None
+    unschedulable: Duration | None = None
+    idle_capacity: Duration | None = None
+    unknown: Duration | None = None
 
-    def of(self, phase: State) -> float:
-        return float(getattr(self, phase.value))
+    def of(self, phase: State, reason: PendingReason | None = None) -> float:
+        override = getattr(self, reason.value) if reason else None
+        return float(getattr(self, phase.value) if override is None else override)
 
 
 class CollectorSettings(Section, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from agent.model.fleet import Fleet
 from agent.model.job import Job
-from agent.model.states import State
+from agent.model.states import Kind, State
 from agent.model.totals import OTHER_OPERATION, PHASE_BOUNDS, Histogram
 
 MAX_FLEET_OPERATIONS = 200
@@ -19,7 +19,12 @@ def final_counts(job: Job) -> Fleet:
             durations.setdefault(phase.name, []).append(phase.end - phase.start)
     user, accelerator_type = job.facts.user or "", job.facts.accelerator_type or ""
     accelerators = job.facts.accelerators
+    cache = {True: "hit", False: "miss", None: "unknown"}[job.facts.cache_hit]
+    compiled = job.kind is Kind.COMPILE
+    compiling = job.closed_seconds().get(State.RUNNING) if compiled else None
     return Fleet(
+        compiles={(cache,): 1} if compiled and job.state is State.SUCCEEDED else {},
+        compile_seconds={} if compiling is None else {(user, cache): compiling},
         finished={(job.kind, job.state): 1},
         phase_durations={
             (job.kind, phase): Histogram.of(seconds, PHASE_BOUNDS)

@@ -14,6 +14,7 @@ class Stock(Struct, frozen=True):
 
     inventory: Inventory = Inventory()
     stale_at: dict[str, float] = {}  # by part
+    pools_seen_at: float | None = None
 
     @property
     def next_change_at(self) -> float:
@@ -21,9 +22,11 @@ class Stock(Struct, frozen=True):
 
     def updated(self, news: Iterable[Inventory], stale_at: float, now: float) -> "Stock":
         parts, deadlines = asdict(self.inventory), dict(self.stale_at)
+        pools_seen_at = self.pools_seen_at
         for inventory in news:
+            pools_seen_at = pools_seen_at if inventory.pools is None else now
             stated = {name: part for name, part in asdict(inventory).items() if part is not None}
             parts |= stated
             deadlines |= dict.fromkeys(stated, stale_at)
         fresh = {name: deadline for name, deadline in deadlines.items() if deadline > now}
-        return Stock(Inventory(**{name: parts[name] for name in fresh}), fresh)
+        return Stock(Inventory(**{name: parts[name] for name in fresh}), fresh, pools_seen_at)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from agent.model.fleet import Fleet
-from agent.model.job import Job
+from agent.model.job import Job, Standing
 from agent.model.spans import Span
 from agent.model.totals import Histogram
 from agent.seam.source import Source
@@ -23,6 +23,7 @@ class JobRecord(Struct, frozen=True, omit_defaults=True):
     announced_at: float | None = None  # the time on its `submitted` marker
     final_seen_at: float | None = None
     failure_seen_at: float | None = None
+    standing: Standing | None = None
     sealed: bool = False  # the fleet counters have it
     closed: bool = False  # its own span is out: it was sealed, or given up on
     quiet: bool = False  # it no longer holds back its run's root span
@@ -46,7 +47,7 @@ class SourceState:
     records: dict[str, JobRecord] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     due: dict[str, float] = field(default_factory=dict)  # when time alone will change a job
-    unsealed: frozenset[str] = frozenset()  # final, and waiting for collectors to report
+    awaiting_pass: frozenset[str] = frozenset()  # these move on once a collector has reported
     stock: Stock = field(default_factory=Stock)
 
     @property

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from agent.model.job import Job
 from agent.model.observations import Progress, Usage
-from agent.model.states import PHASES, FailureReason, State
+from agent.model.states import PHASES, FailureReason, PendingReason, State
 from agent.model.totals import Histogram, OperationTotals
 from agent.model.values import label_name
 from exporters.prometheus.metric import Metric, Sample, single
@@ -41,6 +41,13 @@ def _stuck_at(job: Job) -> Iterator[Sample]:
     # Rules look back in time, so only an explicit +Inf ends an alert at once.
     for phase in PHASES:
         yield (phase,), job.stuck_at if phase is job.state and job.stuck_at else math.inf
+
+
+def _reason_since(job: Job) -> Iterator[Sample]:
+    if job.state is State.PENDING:
+        for reason in (PendingReason.IDLE_CAPACITY, PendingReason.UNSCHEDULABLE):
+            held = job.standing if job.standing and job.standing.reason is reason else None
+            yield (reason,), held.since if held else math.inf
 
 
 def _failure_seen(job: Job) -> Iterator[Sample]:
@@ -233,6 +240,38 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "Accelerators that a sub-job has asked for. One that shares another's has 0.",
         ("sub_job_id",),
         lambda job: [((id_,), sub_job.facts.accelerators) for id_, sub_job in job.sub_jobs.items()],
+    ),
+    Metric(
+        "training_job_pending_reason",
+        "gauge",
+        "Why the job is pending. Only that one reason has a series.",
+        ("reason",),
+        lambda job: [((job.diagnosis.reason,), 1)] if job.diagnosis else [],
+    ),
+    Metric(
+        "training_job_pending_reason_since_timestamp_seconds",
+        "gauge",
+        "Since when a pending job has had this reason, else +Inf. It holds through outages.",
+        ("reason",),
+        _reason_since,
+    ),
+    Metric(
+        "training_job_blocked_by_info",
+        "gauge",
+        "Up to ten jobs that hold what this pending job needs, or are ahead of it.",
+        ("blocking_job_id",),
+        lambda job: (
+            [((id_,), 1) for id_ in dict.fromkeys(job.diagnosis.blocked_by)]
+            if job.diagnosis
+            else []
+        ),
+    ),
+    Metric(
+        "training_job_changed_timestamp_seconds",
+        "gauge",
+        "When the agent last learned something new of a job that is no longer active.",
+        (),
+        single(lambda job: None if job.active else job.changed_at),
     ),
     Metric(
         "training_job_priority",

@@ -14,6 +14,7 @@ from agent.model.totals import OPERATION_BOUNDS, PHASE_BOUNDS, Histogram
 from agent.model.values import latest
 from agent.runner.health import Health
 from agent.tracking.journal import restarts_by_run
+from agent.tracking.queues import Queue, queues_of
 from agent.tracking.state import SourceState
 from exporters.prometheus.metric import Metric, Sample, single
 
@@ -34,6 +35,10 @@ class SourceView:
     @property
     def kinds(self) -> Sequence[Kind]:
         return self.state.source.platform.kinds
+
+    @cached_property
+    def queues(self) -> list[Queue]:
+        return queues_of(self.shown_jobs)
 
     @cached_property
     def restarts(self) -> dict[str, tuple[Restart, ...]]:
@@ -137,6 +142,51 @@ SOURCE_METRICS: tuple[Metric[SourceView], ...] = (
         "Accelerators times seconds, added when a job finishes. Pending time is demand, not use.",
         ("user", "phase", "accelerator_type"),
         lambda view: view.state.record.fleet.accelerator_seconds.items(),
+    ),
+    Metric(
+        "training_compiles_total",
+        "counter",
+        "Compiles that succeeded. `cache` is hit, miss or unknown.",
+        ("cache",),
+        lambda view: _from_zero(
+            view.state.record.fleet.compiles,
+            product(("hit", "miss", "unknown") if Kind.COMPILE in view.kinds else ()),
+        ),
+    ),
+    Metric(
+        "training_compile_seconds_total",
+        "counter",
+        "Time that compile jobs ran for, added when each finishes.",
+        ("user", "cache"),
+        lambda view: view.state.record.fleet.compile_seconds.items(),
+    ),
+    Metric(
+        "training_queue_jobs",
+        "gauge",
+        "Pending jobs in a queue.",
+        ("pool", "kind"),
+        lambda view: [((queue.pool, queue.kind), queue.waiting) for queue in view.queues],
+    ),
+    Metric(
+        "training_queue_oldest_wait_start_timestamp_seconds",
+        "gauge",
+        "When the longest current wait in a queue began.",
+        ("pool", "kind"),
+        lambda view: [((q.pool, q.kind), q.oldest_wait_start) for q in view.queues],
+    ),
+    Metric(
+        "training_queue_stalled_since_timestamp_seconds",
+        "gauge",
+        "Since when jobs have waited with none ahead of them at work; else +Inf, or in the future.",
+        ("pool", "kind"),
+        lambda view: [((q.pool, q.kind), q.stalled_since) for q in view.queues],
+    ),
+    Metric(
+        "training_capacity_updated_timestamp_seconds",
+        "gauge",
+        "When the capacity figures were last read.",
+        (),
+        single(lambda view: view.state.stock.pools_seen_at),
     ),
     Metric(
         "training_run_restarts_total",

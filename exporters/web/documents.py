@@ -49,6 +49,12 @@ def job_document(job: Job) -> Document:
         "last_error_at": _time(job.last_error_at),
         "stuck_at": _time(job.stuck_at),
         "phases": [_phase(phase) for phase in job.phases],
+        "diagnosis": job.diagnosis
+        and {
+            "reason": job.diagnosis.reason,
+            "evidence": job.diagnosis.evidence,
+            "blocked_by": job.diagnosis.blocked_by,
+        },
         "times_out_at": _time(job.times_out_at),
         "end_note": facts.end_note if job.final else None,
         "nodes": facts.nodes,

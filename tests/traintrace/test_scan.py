@@ -30,7 +30,7 @@ def scan(*arguments, **options):
 def test_the_golden_scrape():
     text = scan(*INPUT, "--format", "prometheus")
 
-    clock = r"(?m)^(\w+(?:last_success|failure_seen)_timestamp_seconds{.*}) .*"
+    clock = r"(?m)^(\w+(?:last_success|failure_seen|changed)_timestamp_seconds{.*}) .*"
     steady = re.sub(clock, r"\1 NOW", re.sub(r"(?m)^traintrace_build_info.*\n", "", text))
     assert_matches_committed("tests/golden/scrape.prom", steady)
 

@@ -14,6 +14,7 @@ from agent.sources.cerebras.terms import Resource
 
 _Record = Mapping[str, object]  # an object's fields, under the headings of its table
 
+_WHOLE_CLUSTER = "default"  # the one pool of a layout that names no sessions
 _SYSTEM = "system"
 _NOT_STATED = ("", "n/a", "-", "<none>", "unknown")
 # Only `ok` and `InUse` are confirmed spellings.
@@ -109,7 +110,7 @@ def _cluster(rows: Sequence[_Record]) -> Inventory:
     for row, node in zip(rows, nodes, strict=True):
         if node.role == _SYSTEM:
             systems[values.text(_stated(row.get("SESSION")))].append(node)
-    nameless = "unassigned" if any(systems) else "default"
+    nameless = "unassigned" if any(systems) else _WHOLE_CLUSTER
     pools = (_pool(session or nameless, members) for session, members in systems.items())
     return Inventory(pools=tuple(pools), nodes=tuple(nodes))
 
@@ -136,6 +137,7 @@ def _pool(name: str, systems: Sequence[Node]) -> Pool:
         in_use=_count(system.in_use for system in systems),
         available=_count(map(_is_available, systems)),
         holders=tuple(dict.fromkeys(job_id for system in systems for job_id in system.job_ids)),
+        shared=name == _WHOLE_CLUSTER,
     )
 
 

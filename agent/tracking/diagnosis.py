@@ -1,0 +1,144 @@
+"""Says why each pending job waits, from the platform's own word and from fresh capacity."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from agent.model.inventory import Pool
+from agent.model.job import Diagnosis, Job
+from agent.model.observations import Wait
+from agent.model.states import Kind, State
+from agent.model.states import PendingReason as Reason
+
+MAX_BLOCKERS = 10
+_NAMED_BLOCKERS = 3
+_HOLDING = (State.PREPARING, State.RUNNING, State.STOPPING)
+_WITHOUT_ACCELERATORS = (Kind.COMPILE, Kind.IMAGE_BUILD)
+
+
+def diagnose(jobs: Collection[Job], pools: Sequence[Pool]) -> dict[str, Diagnosis]:
+    """Diagnose a source's pending jobs. Pass no pool whose figures are stale."""
+    pending = [job for job in jobs if job.state is State.PENDING]
+    if not pending:
+        return {}
+    holding: defaultdict[object, list[str]] = defaultdict(list)
+    for job in jobs:
+        if job.state in _HOLDING:
+            holding[_queue_of(job, pools)].append(job.job_id)
+    ahead: defaultdict[object, list[str]] = defaultdict(list)
+    diagnoses = {}
+    for job in sorted(pending, key=_turn):
+        queue = _queue_of(job, pools)
+        pool = queue if isinstance(queue, Pool) else None
+        holders = (pool and pool.holders) or holding[queue]
+        diagnosis = diagnoses[job.job_id] = _diagnose(job, pool, holders, ahead[queue])
+        if diagnosis.reason is not Reason.UNSCHEDULABLE:
+            ahead[queue].append(job.job_id)
+    return diagnoses
+
+
+def _turn(job: Job) -> tuple[float, float, str]:
+    priority = math.inf if job.facts.priority is None else job.facts.priority
+    return priority, job.submitted_at or math.inf, job.job_id
+
+
+def _queue_of(job: Job, pools: Sequence[Pool]) -> object:
+    """Give the job's pool, or else a key that the jobs it competes with have too."""
+    facts = job.facts
+    fitting = [
+        pool
+        for pool in pools
+        if facts.accelerator_type in (None, pool.accelerator_type)
+        and (pool.shared or facts.pool in (None, pool.name))
+    ]
+    if len(fitting) == 1 and job.kind not in _WITHOUT_ACCELERATORS:
+        return fitting[0]
+    return job.kind, facts.pool, facts.namespace, facts.accelerator_type
+
+
+def _diagnose(
+    job: Job, pool: Pool | None, holders: Sequence[str], ahead: Sequence[str]
+) -> Diagnosis:
+    wait = job.facts.wait or Wait()
+    if job.kind in _WITHOUT_ACCELERATORS:
+        ours = _by_slots(job, holders, ahead)
+    elif pool is None:
+        ours = Diagnosis(Reason.UNKNOWN, "There are no fresh capacity figures for it.", blind=True)
+    else:
+        ours = _by_capacity(job, pool, holders, ahead)
+
+    reason = wait.reason
+    if reason is None and wait.blocked_by:
+        reason = Reason.CONCURRENCY_LIMIT if job.kind in _WITHOUT_ACCELERATORS else Reason.CAPACITY
+    said = f"The platform says: {wait.words.rstrip('.')}." if wait.words else ""
+    # "Too large ever to start" sharpens a platform's "no room"; it does not contradict it.
+    if reason in (None, ours.reason) or ours.reason is Reason.UNSCHEDULABLE:
+        blockers = wait.blocked_by or ours.blocked_by
+        evidence = f"{ours.evidence} {said}".strip()
+        return Diagnosis(ours.reason, evidence, blockers[:MAX_BLOCKERS], ours.blind)
+    blockers = wait.blocked_by or (
+        tuple(holders[:MAX_BLOCKERS]) if reason is Reason.CAPACITY else ()
+    )
+    waits_for = f"It waits for {_named(blockers)}." if blockers else ""
+    evidence = f"{said} {waits_for}".strip() or "This is the platform's own reason."
+    return Diagnosis(reason or Reason.UNKNOWN, evidence, blockers[:MAX_BLOCKERS])
+
+
+def _by_slots(job: Job, holders: Sequence[str], ahead: Sequence[str]) -> Diagnosis:
+    kind = job.kind.replace("_", " ")
+    if holders:
+        evidence = f"Only so many {kind} jobs run at once, and it waits for {_named(holders)}."
+        return Diagnosis(Reason.CONCURRENCY_LIMIT, evidence, tuple(holders[:MAX_BLOCKERS]))
+    if count := _count_ahead(job, ahead):
+        evidence = f"It is behind {_counted(count, f'other {kind} job')}."
+        return Diagnosis(Reason.CONCURRENCY_LIMIT, evidence, tuple(ahead[:MAX_BLOCKERS]))
+    return Diagnosis(Reason.UNKNOWN, f"No other {kind} job is running or ahead of it.")
+
+
+def _by_capacity(job: Job, pool: Pool, holders: Sequence[str], ahead: Sequence[str]) -> Diagnosis:
+    needed, unit = job.facts.accelerators, pool.accelerator_type
+    least = 1 if needed is None else needed
+    asks = f"It needs {'at least 1' if needed is None else needed} {unit}"
+    held = f" They are held by {_named(holders)}." if holders else ""
+    blockers = tuple(holders[:MAX_BLOCKERS])
+    limit, free = math.inf if pool.limit is None else pool.limit, _free(pool)
+
+    if least > limit:
+        evidence = f"{asks}, but pool {pool.name} can give at most {limit:g}."
+        return Diagnosis(Reason.UNSCHEDULABLE, evidence)
+    if free is None:
+        if least + (pool.in_use or 0) > limit:
+            evidence = f"{asks}, and {pool.in_use:g} of the {limit:g} allowed are in use.{held}"
+            return Diagnosis(Reason.QUOTA, evidence, blockers)
+        return Diagnosis(Reason.UNKNOWN, f"{asks}. The platform does not say how many are free.")
+    room = f"{asks}, and pool {pool.name} has {free:g} free"
+    if least > free:
+        held = held.replace("They", "The rest") if free else held
+        return Diagnosis(Reason.CAPACITY, f"{room}.{held}", blockers)
+    if count := _count_ahead(job, ahead):
+        evidence = f"{room}, but it is behind {_counted(count, 'other job')}."
+        return Diagnosis(Reason.CAPACITY, evidence, tuple(ahead[:MAX_BLOCKERS]))
+    if needed is None and pool.in_use:
+        evidence = f"{room}. The platform does not say how many it needs, so it may not fit."
+        return Diagnosis(Reason.UNKNOWN, evidence, blockers)
+    return Diagnosis(Reason.IDLE_CAPACITY, f"{room}. Nothing is ahead of it.")
+
+
+def _free(pool: Pool) -> float | None:
+    if pool.available is None or pool.limit is None or pool.in_use is None or not pool.pending:
+        return pool.available
+    # A platform that counts waiting jobs has already taken their share off, this one's included.
+    return max(pool.available, min(pool.available + pool.pending, pool.limit - pool.in_use))
+
+
+def _count_ahead(job: Job, ahead: Sequence[str]) -> int:
+    return len(ahead) if job.facts.queue_position is None else job.facts.queue_position
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _named(job_ids: Sequence[str]) -> str:
+    more = len(job_ids) - _NAMED_BLOCKERS
+    return ", ".join(job_ids[:_NAMED_BLOCKERS]) + (f" and {more} more" if more > 0 else "")
