@@ -141,6 +141,25 @@ def scan(
 
 
 @app.command()
+def assets(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write.")],
+    config: ConfigFile = None,
+) -> None:
+    """Write dashboards, alert rules and systemd units for your site.
+
+    \b
+    Example:
+      traintrace assets ./deploy --config /etc/traintrace/config.toml
+    """
+    from traintrace.assets import WriteError, render_assets, write_assets
+    from traintrace.config import load_settings
+
+    with _one_line_errors(), _one_line_errors(WriteError, code=1):
+        rendered = render_assets(load_settings(config, locate_credentials=False))
+        print(*write_assets(directory, rendered), sep="\n")
+
+
+@app.command()
 def demo(listen: Listen = None, otlp_endpoint: OtlpEndpoint = None) -> None:
     """Run the real daemon on a simulated cluster."""
     from traintrace.config import DEFAULT_LISTEN

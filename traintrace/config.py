@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,12 +19,16 @@ from agent.seam.settings import Duration, Section, SettingsError, Text
 from agent.seam.source import Source
 from agent.sources import PLATFORMS
 from agent.tracking.state import Policy
+from dashboards.rules.settings import AlertSettings
 from exporters.otlp.settings import OtlpSettings
 from exporters.web.links import GrafanaSettings
 
 DEFAULT_LISTEN = "127.0.0.1:10464"
 
 _PLATFORMS = {platform.name: platform for platform in PLATFORMS}
+_CREDENTIAL = re.compile(
+    r"\$(?:CREDENTIALS_DIRECTORY|\{CREDENTIALS_DIRECTORY\})/([\w.-]+)", re.ASCII
+)
 
 
 class Limits(Section, frozen=True, kw_only=True):
@@ -43,6 +47,7 @@ class Settings(Section, frozen=True, kw_only=True):
     state_dir: Text | None = None
     otlp: OtlpSettings = field(default_factory=OtlpSettings)
     grafana: GrafanaSettings = field(default_factory=GrafanaSettings)
+    alerts: AlertSettings = field(default_factory=AlertSettings)
     limits: Limits = field(default_factory=Limits)
     sources: tuple[dict[str, Any], ...] = ()
 
@@ -75,10 +80,13 @@ class Config:
         )
 
 
-def load_config(path: Path | None, flags: Flags) -> Config:
-    """Flags win over the file. Raises `SettingsError`."""
+def load_settings(path: Path | None, *, locate_credentials: bool) -> Settings:
+    """Check the file alone, opening nothing that it names. Raises `SettingsError`."""
     try:
-        settings = _convert(_read_toml(path) if path else {}, Settings, "")
+        document = _read_toml(path) if path else {}
+        if locate_credentials:
+            document = _map_text(document, lambda text: _CREDENTIAL.sub(_credential_path, text))
+        settings: Settings = _convert(document, Settings, "")
         for index, table in enumerate(settings.sources):
             _source_settings(table, f"sources[{index}]")
         split_address(settings.listen, "listen")
@@ -86,6 +94,17 @@ def load_config(path: Path | None, flags: Flags) -> Config:
             parse_url(settings.external_url, "external_url")
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from error
+    return settings
+
+
+def credential_names(settings: Settings) -> list[str]:
+    """The NAME of each `$CREDENTIALS_DIRECTORY/NAME` that has not been located."""
+    return sorted(set(_CREDENTIAL.findall(msgspec.json.encode(settings, enc_hook=float).decode())))
+
+
+def load_config(path: Path | None, flags: Flags) -> Config:
+    """Flags win over the file. Raises `SettingsError`."""
+    settings = load_settings(path, locate_credentials=True)
     if "" in flags.watch:
         raise SettingsError("--watch: the path is empty")
     if flags.otlp_endpoint is not None:
@@ -115,6 +134,22 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise SettingsError("not UTF-8 text, which TOML requires") from error
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(f"not valid TOML: {error}") from error
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _credential_path(mention: re.Match[str]) -> str:
+    if directory := os.environ.get("CREDENTIALS_DIRECTORY"):  # set by systemd
+        return os.path.join(directory, mention[1])
+    raise SettingsError(
+        f"{mention[0]}: the variable is not set; the unit needs LoadCredential={mention[1]}:PATH"
+    )
 
 
 def _with_flags(tables: Sequence[Mapping[str, Any]], flags: Flags) -> list[dict[str, Any]]:

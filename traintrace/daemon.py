@@ -27,6 +27,7 @@ from exporters.otlp.settings import Receiver, find_receiver
 from exporters.prometheus.scrape import Scraper
 from exporters.web.app import make_app
 from traintrace.config import Config
+from traintrace.supervision import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def run_daemon(config: Config) -> None:
 
 
 async def _serve(config: Config, receiver: Receiver | None) -> None:
+    supervisor = Supervisor(os.environ)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -58,12 +60,15 @@ async def _serve(config: Config, receiver: Receiver | None) -> None:
     try:
         await _listen(server, config)
         await writer.open(partial(_open_engine, config, tracing=receiver is not None))
+        await supervisor.ready(health)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(work) for work in _work(config, receiver, writer, health)]
+            tasks.append(group.create_task(supervisor.keep_informed(writer, health)))
             await stop.wait()
             log.info("stopping")
             for task in tasks:
                 task.cancel()
+            await supervisor.stopping()
     finally:
         await server.cleanup()
         await writer.close()

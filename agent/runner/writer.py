@@ -63,6 +63,10 @@ class Writer:
             except CommitError:
                 continue
 
+    async def ping(self) -> None:
+        """Return once the engine's thread has answered. This does not touch the disk."""
+        await asyncio.wrap_future(self._thread.submit(lambda: None))
+
     async def peek_spans(self, limit: int) -> dict[int, Span]:
         return await self._call(lambda: self._engine.peek_spans(limit))
 

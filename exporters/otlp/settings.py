@@ -1,9 +1,11 @@
 """Where spans go: the `[otlp]` table, over the standard `OTEL_EXPORTER_OTLP_*` variables."""
 
+import os
 import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import unquote
 
@@ -20,6 +22,7 @@ _PREFIX = "OTEL_EXPORTER_OTLP_"
 class OtlpSettings(Section, frozen=True, kw_only=True):
     endpoint: Text | None = None
     headers: dict[str, str] = {}
+    headers_file: Text | None = None  # a `Name: value` on each line
     ca_file: Text | None = None
     cert_file: Text | None = None
     key_file: Text | None = None
@@ -64,9 +67,12 @@ def find_receiver(settings: OtlpSettings, environment: Mapping[str, str]) -> Rec
     timeout_ms = number(variable("TIMEOUT") or 10_000)
     if timeout_ms is None or timeout_ms <= 0:
         raise SettingsError(f"{_PREFIX}TIMEOUT: must be a number of milliseconds")
+    headers = _checked(_parse_headers(variable("HEADERS") or "") | settings.headers, "headers")
+    if settings.headers_file:
+        headers |= _checked(_read_headers(settings.headers_file), "headers_file")
     return Receiver(
         url=url,
-        headers=_checked(_parse_headers(variable("HEADERS") or "") | settings.headers),
+        headers=headers,
         tls=tls_context(
             "otlp",
             ca_file=settings.ca_file or variable("CERTIFICATE"),
@@ -90,9 +96,26 @@ def _parse_headers(text: str) -> dict[str, str]:
     return {unquote(name).strip(): unquote(value).strip() for name, _, value in pairs}
 
 
-def _checked(headers: dict[str, str]) -> dict[str, str]:
+def _read_headers(path: str) -> dict[str, str]:
+    try:
+        text = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"otlp.headers_file: cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError:  # not chained, since it holds the file's content
+        raise SettingsError(f"otlp.headers_file: {path} is not UTF-8 text") from None
+    headers = {}
+    for line_number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if line and not line.startswith("#"):
+            name, colon, value = line.partition(":")
+            if not colon:
+                raise SettingsError(f"otlp.headers_file: line {line_number} is not `Name: value`")
+            headers[name.strip()] = value.strip()
+    return headers
+
+
+def _checked(headers: dict[str, str], key: str) -> dict[str, str]:
     for name, value in headers.items():
         # Neither is quoted: a mistyped header is likely to be the credential itself.
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not value.isprintable():
-            raise SettingsError("otlp.headers: a name or value has a character that HTTP forbids")
+            raise SettingsError(f"otlp.{key}: a name or value has a character that HTTP forbids")
     return headers

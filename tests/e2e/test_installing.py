@@ -9,6 +9,8 @@ from tests.support import REPOSITORY
 from tests.support.daemon import Daemon, cerebras_source
 from tests.support.processes import require_program, run_to_success
 from tests.support.stories import running_job
+from traintrace.assets import render_assets
+from traintrace.config import Settings
 
 PIP = (sys.executable, "-m", "pip", "--quiet")
 
@@ -39,6 +41,13 @@ def test_an_installed_copy_scans_and_runs(requirement, cluster, receiver, tmp_pa
     scan = run_to_success(program, "scan", cluster.runs_directory, "--format", "json", cwd=tmp_path)
     (scanned,) = json.loads(scan)["jobs"]
     assert (scanned["job_id"], scanned["state"]) == (job.id, "succeeded")
+
+    if requirement is built_wheel:
+        written = run_to_success(program, "assets", "site", cwd=tmp_path).splitlines()
+        assert written == [f"site/{name}" for name in render_assets(Settings())]
+        unit = (tmp_path / "site/systemd/traintrace.service").read_text()
+        assert f'ExecStart="{environment}/bin/python' in unit
+        assert not list(environment.glob("lib/*/site-packages/systemd"))
 
     with Daemon(tmp_path / "daemon", [program]) as daemon:
         daemon.start(cerebras_source(cluster), otlp={"endpoint": receiver.url})

@@ -43,3 +43,37 @@ def test_a_wrong_variable_is_named_and_not_quoted(name, value):
         receiver(ENDPOINT="http://127.0.0.1:1", **{name: value})
 
     assert value not in str(raised.value).replace("gzip", "")
+
+
+def receiver_with_headers_file(path, **settings):
+    endpoint = "http://127.0.0.1:1"
+    return receiver(OtlpSettings(endpoint=endpoint, headers_file=str(path), **settings))
+
+
+def test_a_headers_file_adds_to_the_headers_and_wins(tmp_path):
+    path = tmp_path / "headers"
+    path.write_bytes(b"# rotated monthly\r\nAuthorization: Basic a:b==\r\n\r\ntenant:ml\n")
+
+    found = receiver_with_headers_file(path, headers={"tenant": "x", "zone": "a"})
+
+    assert found.headers == {"Authorization": "Basic a:b==", "tenant": "ml", "zone": "a"}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"a: b\ns3cret", "line 2 is not"),
+        (b"Bearer s3cret: x", "HTTP forbids"),
+        (b"a: s3cret\xff", "not UTF-8"),
+    ],
+)
+def test_a_wrong_headers_file_is_named_and_not_quoted(content, cause, tmp_path_factory):
+    path = tmp_path_factory.mktemp("otlp") / "headers"
+    if content:
+        path.write_bytes(content)
+
+    with pytest.raises(SettingsError, match=f"otlp.headers_file: .*{cause}") as raised:
+        receiver_with_headers_file(path)
+
+    assert "s3cret" not in str(raised.value)

@@ -1,5 +1,6 @@
 import pytest
 
+from agent.seam.settings import SettingsError
 from tests.support.samples import traintrace
 from traintrace.config import Flags, load_config
 
@@ -56,3 +57,21 @@ def test_flags_win_over_the_file_and_add_to_its_sources(tmp_path):
 
     assert (config.host, config.port) == ("::1", 2)
     assert config.sources[0].settings.watch == ("runs", "more")
+
+
+def test_any_text_may_name_a_systemd_credential(tmp_path, monkeypatch):
+    path = tmp_path / "config.toml"
+    path.write_text(
+        SOURCE + 'csctl = ["csctl", "--csconfig=${CREDENTIALS_DIRECTORY}/cs", "$HOME/x"]\n'
+        '[otlp]\nheaders_file = "$CREDENTIALS_DIRECTORY/otlp-headers"'
+    )
+    monkeypatch.setenv("CREDENTIALS_DIRECTORY", "/run/c")
+
+    config = load_config(path, Flags())
+
+    assert config.sources[0].settings.csctl == ("csctl", "--csconfig=/run/c/cs", "$HOME/x")
+    assert config.settings.otlp.headers_file == "/run/c/otlp-headers"
+
+    monkeypatch.delenv("CREDENTIALS_DIRECTORY")
+    with pytest.raises(SettingsError, match="the unit needs LoadCredential=cs:PATH"):
+        load_config(path, Flags())

@@ -1,0 +1,116 @@
+"""The files that deploy traintrace at one site: for Prometheus, Grafana and systemd."""
+
+import json
+import logging
+import re
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+
+import yaml
+from yarl import URL
+
+from dashboards.rules.render import render_rules
+from dashboards.site import site_dashboards
+from traintrace.config import Settings, credential_names, split_address
+
+log = logging.getLogger(__name__)
+
+_UNITS = ("traintrace.service", "user/traintrace.service")
+_DASHBOARD_FOLDER = "/var/lib/grafana/dashboards/traintrace"
+_MATCHER = re.compile(r'(\w+)\s*(=~|!~|!=|=)\s*("(?:[^"\\]|\\.)*")')
+
+
+class WriteError(Exception):
+    """A file could not be written. The message is one line that says why."""
+
+
+def render_assets(settings: Settings) -> dict[str, str]:
+    """Give each file's text, by its relative path."""
+    grafana, external_url = settings.grafana, settings.external_url
+    dashboards = site_dashboards(
+        datasource=grafana.datasource,
+        trace_datasource=grafana.trace_datasource,
+        external_url=external_url,
+    )
+    rules = render_rules(settings.alerts, grafana_url=grafana.url, external_url=external_url)
+    routing = resources.files("dashboards") / "alertmanager.example.yml"
+    credentials = credential_names(settings)
+    return {
+        "prometheus/traintrace.rules.yml": rules,
+        "prometheus/traintrace.scrape.yml": _scrape_fragment(settings),
+        "alertmanager/alertmanager.example.yml": routing.read_text(encoding="utf-8"),
+        "grafana/provisioning/dashboards/traintrace.yml": _dashboard_provider(),
+        **{f"grafana/dashboards/traintrace/{name}": text for name, text in dashboards.items()},
+        **{f"systemd/{name}": _unit(_shipped(name), credentials) for name in _UNITS},
+        "config.example.toml": _shipped("config.example.toml"),
+    }
+
+
+def write_assets(directory: Path, assets: Mapping[str, str]) -> list[Path]:
+    """Give the paths written. Other files in `directory` are left alone."""
+    for name, text in assets.items():
+        path = directory / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise WriteError(f"cannot write {path}: {error.strerror}") from error
+    return [directory / name for name in assets]
+
+
+def _shipped(name: str) -> str:
+    """A wheel holds systemd/ inside this package, and a checkout holds it beside."""
+    package = Path(__file__).parent
+    folder = package / "systemd" if (package / "systemd").is_dir() else package.parent / "systemd"
+    return (folder / name).read_text(encoding="utf-8")
+
+
+def _unit(shipped: str, credentials: Sequence[str]) -> str:
+    python = sys.executable.replace("%", "%%")
+    # -P keeps the working folder, which is a user's home, off the import path.
+    start = f'ExecStart="{python}" -P -m traintrace'
+    unit = re.sub(r"(?m)^ExecStart=\S+", lambda _: start, shipped)
+    if not credentials:
+        return unit
+    return re.sub(
+        r"(?m)^#LoadCredential=NAME:(.*)/NAME$",
+        lambda line: "\n".join(f"LoadCredential={name}:{line[1]}/{name}" for name in credentials),
+        unit,
+    )
+
+
+def _scrape_fragment(settings: Settings) -> str:
+    """A scrape job whose series the rules' selector picks."""
+    labels = {}
+    for name, operator, value in _MATCHER.findall(settings.alerts.scrape_selector):
+        if operator == "=":
+            labels[name] = json.loads(value, strict=False)
+        else:
+            log.warning(
+                "alerts.selector: check that the scrape job meets %s%s%s", name, operator, value
+            )
+    job_name = labels.pop("job", None) or "traintrace"
+    targets = {"targets": [_target(settings)], **({"labels": labels} if labels else {})}
+    job = {"job_name": job_name, "scrape_interval": "30s", "static_configs": [targets]}
+    advice = "# Add this job to prometheus.yml, with one target for each agent.\n"
+    return advice + yaml.safe_dump({"scrape_configs": [job]}, sort_keys=False)
+
+
+def _target(settings: Settings) -> str:
+    host, port = split_address(settings.listen, "listen")
+    if host in ("0.0.0.0", "::"):
+        host = URL(settings.external_url or "").host or socket.gethostname()
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _dashboard_provider() -> str:
+    provider = {
+        "name": "traintrace",
+        "folder": "traintrace",
+        "type": "file",
+        "options": {"path": _DASHBOARD_FOLDER},
+    }
+    return yaml.safe_dump({"apiVersion": 1, "providers": [provider]}, sort_keys=False)
