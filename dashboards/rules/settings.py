@@ -10,8 +10,8 @@ from agent.seam.settings import Duration, Section, Text
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _MATCHER = rf'\s*{_NAME}\s*(?:=~|!~|!=|=)\s*"(?:[^"\\\n]|\\["\\])*"\s*'
-_OWN_LABELS = frozenset(
-    {"alertname", "severity", "source", "job_id", "run_id", "user", "pool", "kind", "node_name"}
+_OWN_LABELS = re.compile(
+    "alertname|alertstate|severity|source|job_id|run_id|user|pool|kind|node_name|collector|instance"
 )
 
 
@@ -21,6 +21,7 @@ class AlertSettings(Section, frozen=True, kw_only=True):
     route_labels: tuple[Text, ...] = ("team",)  # a job's own labels, copied to its alerts
     runbook_url: Text = "docs/alerts.md"
     look_back: Duration = Duration.parse("1h")
+    agent_lag: Duration = Duration.parse("3m")
 
     idle_capacity_after: Duration = Duration.parse("5m")
     unschedulable_after: Duration = Duration.parse("5m")
@@ -33,6 +34,7 @@ class AlertSettings(Section, frozen=True, kw_only=True):
     node_unhealthy_after: Duration = Duration.parse("5m")
     source_stale_after: Duration = Duration.parse("10m")
     agent_absent_after: Duration = Duration.parse("5m")
+    forget_source_after: Duration = Duration.parse("1d")
     span_backlog: Annotated[int, Meta(ge=1)] = 1000
     span_backlog_after: Duration = Duration.parse("15m")
 
@@ -41,12 +43,16 @@ class AlertSettings(Section, frozen=True, kw_only=True):
         self.require_positive(*(f for f in fields if isinstance(getattr(self, f), Duration)))
         if self.selector and not re.fullmatch(f"{_MATCHER}(?:,{_MATCHER})*", self.selector):
             raise ValueError('`selector` must be label matchers without braces, like job="agent"')
-        names = [*self.labels, *map(label_name, self.route_labels)]
-        for name in names:
+        for name in (*self.labels, *self.routes):
             if not re.fullmatch(_NAME, name) or name.startswith("__"):
                 raise ValueError(f"{name!r} is not a Prometheus label name")
-            if name in _OWN_LABELS or names.count(name) > 1:
+            if _OWN_LABELS.fullmatch(name):
                 raise ValueError(f"alerts already have a label named {name!r}")
+
+    @property
+    def routes(self) -> dict[str, str]:
+        """Each routing label's name on an alert, and on `training_job_labels`."""
+        return {name.removeprefix("label_"): name for name in map(label_name, self.route_labels)}
 
     @property
     def scrape_selector(self) -> str:

@@ -40,23 +40,29 @@ class Prometheus:
 
 
 @contextmanager
-def running_prometheus(directory: Path, target_url: str) -> Iterator[Prometheus]:
+def running_prometheus(
+    directory: Path, target_url: str, *, rules: Path = RULES, alertmanager_url: str | None = None
+) -> Iterator[Prometheus]:
     program = processes.require_program("prometheus", package="prometheus")
     directory.mkdir()
     config, log = directory / "prometheus.yml", directory / "prometheus.log"
     target = {"targets": [urlsplit(target_url).netloc]}
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(RULES)],
+        "rule_files": [str(rules)],
         "scrape_configs": [{"job_name": "traintrace", "static_configs": [target]}],
     }
+    if alertmanager_url:
+        receiver = {"targets": [urlsplit(alertmanager_url).netloc]}
+        settings["alerting"] = {"alertmanagers": [{"static_configs": [receiver]}]}
     config.write_text(yaml.safe_dump(settings))
-    address = _free_address()
+    address = free_address()
     argv = [
         program,
         f"--config.file={config}",
         f"--storage.tsdb.path={directory / 'data'}",
         f"--web.listen-address={address}",
+        "--rules.alert.resend-delay=1s",  # the first alert can come before Alertmanager is found
     ]
     with log.open("wb") as output:
         process = subprocess.Popen(argv, stdout=output, stderr=output)
@@ -68,6 +74,6 @@ def running_prometheus(directory: Path, target_url: str) -> Iterator[Prometheus]
         processes.stop(process)
 
 
-def _free_address() -> str:
+def free_address() -> str:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"

@@ -1,0 +1,177 @@
+"""Alerts about one job or run. Each carries its owner, and none has a `for` to lose."""
+
+from collections.abc import Iterator
+
+from dashboards.rules.promql import (
+    AGENT,
+    JOB,
+    LAST_SUCCESS,
+    STUCK_AT,
+    Series,
+    duration,
+    firing,
+    lines,
+    number,
+    within,
+)
+from dashboards.rules.rule import PAGE, TELL, Rule
+from dashboards.rules.templates import OWNER, SOURCE, THIS_JOB, Phrases, listing
+
+_FAILURE_SEEN = "training_job_failure_seen_timestamp_seconds"
+
+
+def job_rules(series: Series, say: Phrases) -> Iterator[Rule]:
+    settings = series.settings
+
+    def rule(name: str, severity: str, condition: str, news: str, description: str) -> Rule:
+        return Rule(
+            name=name,
+            severity=severity,
+            expression=series.with_owner(name, condition),
+            summary=f"{say.job} {news}",
+            description=description,
+            links=say.job_links(),
+        )
+
+    waited = say.time_in("pending")
+    blockers = series.now("training_job_blocked_by_info", THIS_JOB)
+    yield rule(
+        "TrainingJobStuckPending",
+        TELL,
+        _overdue(series, "pending"),
+        f"has been pending for {waited}. Cause: {say.reason('training_job_pending_reason')}",
+        "It has waited longer than its source's stuck_after allows."
+        + listing(blockers, "blocking_job_id", "It waits for"),
+    )
+    yield rule(
+        "TrainingJobPendingWithIdleCapacity",
+        PAGE,
+        _pending_for(series, "idle_capacity", settings.idle_capacity_after, _capacity_read(series)),
+        f"has been pending for {waited}, and capacity is idle",
+        "It fits and nothing is ahead of it. Check the platform's scheduler.",
+    )
+    yield rule(
+        "TrainingJobUnschedulable",
+        TELL,
+        _pending_for(series, "unschedulable", settings.unschedulable_after),
+        f"cannot start, and has been pending for {waited}",
+        "It asks for more than the limit or the healthy systems. Submit a smaller job.",
+    )
+    yield rule(
+        "TrainingJobStuckPreparing",
+        TELL,
+        _overdue(series, "preparing"),
+        f"has been preparing for {say.time_in('preparing')}",
+        "It left the queue but has not begun to run. Check its image, volumes and start-up log.",
+    )
+    yield rule(
+        "TrainingJobNoProgress",
+        TELL,
+        _no_progress(series),
+        "holds accelerators and has shown no progress for "
+        + say.time_since("training_job_last_progress_timestamp_seconds"),
+        "It is not saving a checkpoint. Check its client, and cancel the job if that has gone.",
+    )
+    yield rule(
+        "TrainingJobFailed",
+        TELL,
+        _recent(series, _FAILURE_SEEN, settings.failure_window),
+        f"failed. Cause: {say.reason(_FAILURE_SEEN)}",
+        "Its trace and its log show where it stopped.",
+    )
+    yield rule(
+        "TrainingJobLossNotFinite",
+        TELL,
+        _loss_not_finite(series),
+        "has a loss that is not finite",
+        "Its latest loss is NaN or infinite. Stop it and resume from a good checkpoint.",
+    )
+    errors = series.now("training_job_operation_errors_total", THIS_JOB)
+    yield rule(
+        "TrainingJobOperationErrors",
+        TELL,
+        _recent(
+            series, "training_job_last_error_timestamp_seconds", settings.operation_error_window
+        ),
+        "has failing operations",
+        f"An operation failed in the last {duration(settings.operation_error_window)}."
+        + listing(f"{errors} > 0", "operation", "Operations with errors so far"),
+    )
+    yield _restart_loop(series, say)
+
+
+def _overdue(series: Series, phase: str, clock: str | None = None) -> str:
+    return series.against_own_poll(series.last(STUCK_AT, f'phase="{phase}"'), "<=", clock=clock)
+
+
+def _recent(series: Series, metric: str, window: float, by: str = "job_id") -> str:
+    return series.against_own_poll(f"{series.last(metric)} + {number(window)}", ">", by=by)
+
+
+def _capacity_read(series: Series) -> str:
+    """The earlier of the two polls. With no capacity figures at all, there is no verdict."""
+    capacity = within(
+        f"max by ({AGENT})", series.last("training_capacity_updated_timestamp_seconds")
+    )
+    return within("", capacity, "<=", series.polled(), "or", series.polled(), "and", capacity)
+
+
+def _pending_for(series: Series, reason: str, after: float, clock: str | None = None) -> str:
+    since = series.last("training_job_pending_reason_since_timestamp_seconds", f'reason="{reason}"')
+    # That series leaves with the job, and the look-back would keep its last value.
+    deadline = series.last(STUCK_AT, 'phase="pending"')
+    due = lines(f"{since} + {number(after)}", f"unless on ({AGENT}, job_id)", f"{deadline} == +Inf")
+    return series.against_own_poll(due, "<=", clock=clock)
+
+
+def _no_progress(series: Series) -> str:
+    # Progress is read from files, so a file pass that has stopped must stop the clock too.
+    clock = within(f"min by ({AGENT})", series.last(LAST_SUCCESS, 'collector=~"jobs|files"'))
+    held = within(f"max by ({JOB})", series.last("training_job_accelerators"))
+    return lines(_overdue(series, "running", clock), f"unless on ({JOB})", f"{held} == 0")
+
+
+def _loss_not_finite(series: Series) -> str:
+    return series.believed(
+        f"group by ({JOB})",
+        f"{series.last('training_job_loss')} * 0 != 0",  # NaN for NaN and for both infinities
+        f"unless on ({JOB})",
+        series.last("training_job_ended_timestamp_seconds"),
+        f"unless on ({AGENT}, job_id)",
+        # Only a job that is not active has this timestamp, and it may have come back to life.
+        within(
+            "",
+            series.last("training_job_changed_timestamp_seconds"),
+            f"unless on ({AGENT}, job_id)",
+            series.now("training_job_state", 'state="running"'),
+        ),
+    )
+
+
+def _restart_loop(series: Series, say: Phrases) -> Rule:
+    name, run, settings = "TrainingRunRestartLoop", "source, run_id", series.settings
+    window = duration(settings.restart_window)
+
+    def total(offset: str = "") -> str:
+        counts = series.last("training_run_restarts_total").removesuffix(")") + f"{offset})"
+        return within(f"max by ({run})", within("sum without (cause)", counts))
+
+    # A counter that is born at 1 has no earlier value, and increase() would miss that restart.
+    in_window = within("", total(), "-", total(f" offset {window}"), "or", total())
+    condition = lines(
+        _recent(
+            series, "training_run_last_restart_timestamp_seconds", settings.restart_window, "run_id"
+        ),
+        f"and on ({run})",
+        within("", f"{in_window} >= {settings.restarts}", "or", firing(name)),
+    )
+    causes = series.last("training_run_restarts_total", "source=<source>, run_id=<run_id>")
+    return Rule(
+        name=name,
+        severity=TELL,
+        expression=series.with_owner(name, condition, of_run=True),
+        summary=f"Run {{{{ $labels.run_id }}}} of {OWNER} on {SOURCE} keeps restarting",
+        description=f"It restarted at least {settings.restarts} times within {window}."
+        + listing(causes, "cause", "Causes"),
+        links=say.dashboard("overview"),
+    )

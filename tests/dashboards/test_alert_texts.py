@@ -1,0 +1,99 @@
+"""What the alerts say. A template's mistakes show only when it is expanded."""
+
+import pytest
+
+from tests.dashboards.promtool import Promtool, deadline, of_job, polls, series
+
+TROUBLE = [
+    polls(),
+    of_job("info", "1x60", user="alice"),
+    of_job("run_info", "1x60", run_id="r"),
+    deadline("Inf+0x60"),
+    deadline("900x60", "running"),
+    of_job("last_progress_timestamp_seconds", "0x60"),
+    of_job("failure_seen_timestamp_seconds", "1800x60", reason="hardware"),
+    of_job("last_error_timestamp_seconds", "1800x60"),
+    of_job("operation_errors_total", "2x60", operation="step"),
+    of_job("operation_errors_total", "0x60", operation="save"),
+    series("training_run_restarts_total", "3x60", run_id="r", cause="preempted"),
+    series("training_run_last_restart_timestamp_seconds", "1800x60", run_id="r"),
+    series("training_queue_stalled_since_timestamp_seconds", "0x60", pool="p", kind="job"),
+    series("training_worker_cache_usage_ratio", "0.95x60", node_name="w"),
+    series("traintrace_collector_up", "0x60", source="dark", collector="jobs"),
+    polls("60x60", source="dark"),
+    series("traintrace_collector_up", "1 stale", source="unwatched", collector="jobs"),
+    series("traintrace_spans_pending", "2000000x60", source=""),
+]
+WARNING = {"severity": "warning", "source": "cs3"}
+JOB = {**WARNING, "job_id": "a", "user": "alice"}
+JOB_PAGE = "job?var-source=cs3&var-job_id=a&from=now-24h&to=now"
+TEXTS = {
+    "TrainingJobNoProgress": (
+        JOB,
+        "Job a of alice on cs3 holds accelerators and has shown no progress for 31m 0s",
+        "It is not saving a checkpoint. Check its client, and cancel the job if that has gone.",
+        JOB_PAGE,
+    ),
+    "TrainingJobFailed": (
+        JOB,
+        "Job a of alice on cs3 failed. Cause: hardware",
+        "Its trace and its log show where it stopped.",
+        JOB_PAGE,
+    ),
+    "TrainingJobOperationErrors": (
+        JOB,
+        "Job a of alice on cs3 has failing operations",
+        "An operation failed in the last 15m. Operations with errors so far: step.",
+        JOB_PAGE,
+    ),
+    "TrainingRunRestartLoop": (
+        {**WARNING, "run_id": "r", "user": "alice"},
+        "Run r of alice on cs3 keeps restarting",
+        "It restarted at least 3 times within 1h. Causes: preempted.",
+        "overview?var-source=cs3",
+    ),
+    "TrainingQueueStalled": (
+        {"severity": "critical", "source": "cs3", "pool": "p", "kind": "job"},
+        "The job queue of pool p on cs3 has stopped moving",
+        "Jobs have waited for over 30m with no job ahead of them at work."
+        " Look for a hung job that holds the accelerators, then check the scheduler.",
+        "queue?var-source=cs3",
+    ),
+    "TrainingWorkerCacheNearlyFull": (
+        {**WARNING, "node_name": "w"},
+        "The cache of w on cs3 is 95% full",
+        "Clear data sets that no job uses from the worker's cache.",
+        "cluster?var-source=cs3",
+    ),
+    "TraintraceSourceStale": (
+        {"severity": "critical", "source": "dark", "collector": "jobs"},
+        "The jobs of dark cannot be read",
+        "Alerts that depend on them keep their last state. The agent's log says why."
+        " Jobs were last read at 1970-01-01 00:01:00 +0000 UTC. Failing collectors: jobs.",
+        "agent?var-source=dark",
+    ),
+    "TraintraceAgentAbsent": (
+        {"severity": "critical", "source": "unwatched"},
+        "No agent is reporting on unwatched",
+        "Check the traintrace service, and its target in Prometheus.",
+        "agent?var-source=unwatched",
+    ),
+    "TraintraceSpanBacklog": (
+        {"severity": "warning"},
+        "2000000 spans are waiting to be sent",
+        "Check the OTLP receiver, and the agent's log. Agents: one.",
+        "agent",
+    ),
+}
+
+
+@pytest.mark.parametrize("alert", TEXTS)
+def test_an_alert_names_what_it_is_about(tmp_path, alert):
+    labels, summary, description, dashboard = TEXTS[alert]
+    annotations = {
+        "summary": summary,
+        "description": description,
+        "runbook_url": f"docs/alerts.md#{alert.lower()}",
+        "dashboard_url": f"/d/traintrace-{dashboard}",
+    }
+    Promtool(tmp_path).check_text(alert, TROUBLE, 31, labels, annotations)
