@@ -20,6 +20,9 @@ def site_dashboards(
         for variable in dashboard["templating"]["list"]:
             if default := defaults.get(variable["name"]):
                 variable["current"] = {"text": default, "value": default}
+                if variable["name"] == "trace_datasource":
+                    # A picker lists one type of data source, and the site's need not be Tempo.
+                    variable.update(type="constant", query=default, hide=2)
         if external_url and dashboard["uid"] == JOB_UID:
             dashboard["links"].append(_job_page_link(external_url))
         texts[file.name] = json_text(dashboard)

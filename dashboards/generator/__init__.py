@@ -1,0 +1,1 @@
+"""Builds dashboards/grafana/*.json with grafana-foundation-sdk. For development only."""

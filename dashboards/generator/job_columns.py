@@ -1,0 +1,89 @@
+"""Table columns about jobs, above all the id that links to the Job dashboard."""
+
+from dashboards.generator.promql import (
+    JOB_KEY,
+    Selector,
+    last,
+    latest,
+    milliseconds,
+    once,
+    relabel,
+)
+from dashboards.generator.style import STATE_COLORS, colored, words
+from dashboards.generator.tables import HIDDEN, Column
+from dashboards.site import JOB_UID
+
+MARGIN_SECONDS = 300
+
+NAME = Column("Name", "job_name")
+USER = Column("User", "user")
+KIND = Column("Kind", "kind")
+STATE = Column("State", "state", meanings=colored(STATE_COLORS))
+
+
+def linked_job(
+    select: Selector, rows: str, title: str = "Job", label: str = "job_id"
+) -> list[Column]:
+    """A job id, and two hidden columns with the range that its link opens.
+
+    A job with no known submission keeps this dashboard's start. An active job's range ends now.
+    """
+    key = f"source, {label}"
+    each_row = f"group by ({key}) ({rows})"
+
+    def for_rows(seconds: str, otherwise: str) -> str:
+        value = f"floor({milliseconds(f'({seconds})')})"
+        if label != "job_id":
+            value = once(relabel(value, "job_id", label), key)
+        return f"({value} and {each_row}) or {each_row} * {otherwise}"
+
+    submitted = last(select("training_job_submitted_timestamp_seconds"))
+    changed = last(select("training_job_changed_timestamp_seconds"))
+    # A job that fell silent and came back has a `changed` in the range, yet is active.
+    active = select("training_job_phase_start_timestamp_seconds")
+    start = f"min by ({JOB_KEY}) ({submitted}) - {MARGIN_SECONDS}"
+    end = f"{once(changed, JOB_KEY)} + {MARGIN_SECONDS} unless on ({JOB_KEY}) {active}"
+    url = (
+        f"/d/{JOB_UID}?var-source=${{__data.fields.source:percentencode}}"
+        f"&var-job_id=${{__data.fields.{label}:percentencode}}"
+        f"&from=${{__data.fields.{label}_from.text}}&to=${{__data.fields.{label}_to.text}}"
+        "&var-datasource=${datasource:percentencode}"
+    )
+    link = {"links": [{"title": "Open this job over its lifetime", "url": url}]}
+    whole = HIDDEN | {"decimals": 0}
+    return [
+        Column(title, label, settings=link | {"custom.width": 300}),
+        Column(f"{label}_from", expression=for_rows(start, "$__from"), settings=whole),
+        Column(
+            f"{label}_to",
+            expression=for_rows(end, "0"),
+            settings=whole | {"mappings": [words({"0": ("now", "text")})]},
+        ),
+    ]
+
+
+def job_labels(select: Selector, metric: str, labels: str, rows: str = "") -> str:
+    """The latest `labels` of each job, or only of the jobs in `rows`."""
+    return among(once(latest(select(metric)), f"{JOB_KEY}, {labels}"), rows)
+
+
+def job_value(select: Selector, metric: str, rows: str = "") -> str:
+    return among(once(last(select(metric)), JOB_KEY), rows)
+
+
+def job_time(select: Selector, title: str, metric: str) -> Column:
+    expression = milliseconds(job_value(select, metric))
+    return Column(
+        title, expression=expression, unit="dateTimeAsIso", settings={"custom.width": 170}
+    )
+
+
+def job_reason(select: Selector) -> str:
+    """Why a job is pending now, or why it failed."""
+    pending = select("training_job_pending_reason")
+    failed = last(select("training_job_failure_seen_timestamp_seconds"))
+    return once(f"topk by ({JOB_KEY}) (1, {pending} or {failed})", f"{JOB_KEY}, reason")
+
+
+def among(series: str, rows: str) -> str:
+    return f"{series} and on ({JOB_KEY}) ({rows})" if rows else series

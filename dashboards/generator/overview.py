@@ -1,0 +1,113 @@
+"""Overview: is anything wrong, and which job is it?"""
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from agent.model.states import ACTIVE
+from dashboards.generator import job_columns as jobs
+from dashboards.generator.frame import Line, frame
+from dashboards.generator.panels import counts, figure, stacked
+from dashboards.generator.promql import JOB_KEY, gained, last, of_sources, once, total
+from dashboards.generator.style import STATE_COLORS
+from dashboards.generator.tables import SOURCE, Column, table
+
+
+def dashboard() -> Dashboard:
+    return frame(
+        "traintrace-overview",
+        "Every training job in the time range, and whether any needs attention.",
+        "6h",
+        {"": [_headlines(), _jobs()], "Over time": [_trends()]},
+    )
+
+
+def _jobs_in(states: str, by: str = "") -> str:
+    return total(of_sources("training_jobs", f'state=~"{states}"'), "kind, state", by)
+
+
+def _headlines() -> Line:
+    deadline = once(of_sources("training_job_stuck_at_timestamp_seconds"), f"{JOB_KEY}, phase")
+    polled = of_sources("traintrace_collector_last_success_timestamp_seconds", 'collector="jobs"')
+    overdue = f"{deadline} <= bool on (source) group_left () {once(polled, 'source')}"
+    failed = gained(of_sources("training_jobs_finished_total", 'state="failed"'))
+    oldest = of_sources("training_queue_oldest_wait_start_timestamp_seconds")
+    return [
+        figure("Running", "Jobs that are running.", "short", _jobs_in("running"), blue=1),
+        figure("Pending", "Jobs that wait in a queue.", "short", _jobs_in("pending"), yellow=1),
+        figure(
+            "Longest wait",
+            "How long the oldest pending job has waited.",
+            "s",
+            f"time() - min({oldest})",
+        ),
+        figure(
+            "Overdue",
+            "Jobs that have been in a phase for longer than their source's stuck_after allows.",
+            "short",
+            f"sum({once(overdue, JOB_KEY)})",
+            red=1,
+        ),
+        figure(
+            "Failed",
+            "Jobs that failed in the time range. A cancelled job is no failure.",
+            "short",
+            total(failed, "kind"),
+            red=1,
+        ).decimals(0),
+        figure(
+            "Data age",
+            "Time since the stalest source's jobs were last read. While this grows, the states "
+            "shown here are the last ones known.",
+            "s",
+            f"time() - min({once(last(polled), 'source')})",
+            orange=300,
+            red=900,
+        ),
+    ]
+
+
+def _jobs() -> Line:
+    accelerators = jobs.job_value(of_sources, "training_job_accelerators")
+    waited = of_sources("training_job_phase_elapsed_seconds", 'phase="pending"')
+    return [
+        table(
+            "Jobs",
+            "Each job seen in the time range, in its latest state. Reason says why it is pending "
+            "or why it failed. Waited counts waits that are over. Click an id to open that job.",
+            [
+                jobs.job_labels(of_sources, "training_job_info", "job_name, user, kind"),
+                jobs.job_labels(of_sources, "training_job_state", "state"),
+                jobs.job_reason(of_sources),
+            ],
+            [
+                *jobs.linked_job(of_sources, last(of_sources("training_job_info"))),
+                jobs.NAME,
+                jobs.USER,
+                jobs.STATE,
+                Column("Reason", "reason"),
+                jobs.KIND,
+                SOURCE,
+                Column("Accelerators", expression=accelerators),
+                Column("Waited", expression=once(last(waited), JOB_KEY), unit="s"),
+                jobs.job_time(of_sources, "Submitted", "training_job_submitted_timestamp_seconds"),
+                jobs.job_time(of_sources, "Ended", "training_job_ended_timestamp_seconds"),
+            ],
+            descending="Submitted",
+        ).height(14)
+    ]
+
+
+def _trends() -> Line:
+    in_use = of_sources("training_capacity_in_use_accelerators")
+    active = counts(
+        "Active jobs",
+        "Jobs that have not finished, by state.",
+        {"{{state}}": _jobs_in("|".join(ACTIVE), "state")},
+    )
+    return [
+        stacked(active, {state: STATE_COLORS[state] for state in ACTIVE}),
+        counts(
+            "Accelerators in use",
+            "Accelerators that jobs hold, by type.",
+            {"{{accelerator_type}}": total(in_use, "pool, accelerator_type", "accelerator_type")},
+        ),
+    ]

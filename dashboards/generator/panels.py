@@ -1,0 +1,137 @@
+"""The kinds of panel, other than tables. Each takes a description and a unit."""
+
+from collections.abc import Mapping
+
+from grafana_foundation_sdk.builders import bargauge, prometheus, stat, statetimeline, timeseries
+from grafana_foundation_sdk.builders.common import (
+    ReduceDataOptions,
+    StackingConfig,
+    VizLegendOptions,
+    VizTooltipOptions,
+)
+from grafana_foundation_sdk.builders.dashboard import FieldColor
+from grafana_foundation_sdk.models import common
+from grafana_foundation_sdk.models.dashboard import DynamicConfigValue, FieldColorModeId, ValueMap
+
+from dashboards.generator.style import thresholds
+
+PROMETHEUS = common.DataSourceRef(type_val="prometheus", uid="${datasource}")
+ABSENT = "-"
+
+
+def query(expression: str, ref_id: str) -> prometheus.Dataquery:
+    return prometheus.Dataquery().datasource(PROMETHEUS).expr(expression).ref_id(ref_id)
+
+
+def figure(title: str, about: str, unit: str, expression: str, **colors: float) -> stat.Panel:
+    """One number, at the end of the range. `colors` gives the value at which each begins."""
+    return (
+        stat.Panel()
+        .title(title)
+        .description(about)
+        .unit(unit)
+        .datasource(PROMETHEUS)
+        .with_target(query(expression, "A").instant())
+        .reduce_options(ReduceDataOptions().calcs(["lastNotNull"]))
+        .graph_mode(common.BigValueGraphMode.NONE)
+        .color_mode(common.BigValueColorMode.VALUE)
+        .thresholds(thresholds("text", **colors))
+        .no_value(ABSENT)
+        .height(4)
+    )
+
+
+def bars(
+    title: str, about: str, unit: str, legend: str, expression: str, **colors: float
+) -> bargauge.Panel:
+    return (
+        bargauge.Panel()
+        .title(title)
+        .description(about)
+        .unit(unit)
+        .datasource(PROMETHEUS)
+        .with_target(query(expression, "A").instant().legend_format(legend))
+        # Without a display name, Grafana leaves a lone bar unnamed.
+        .display_name(legend.replace("{{", "${__field.labels.").replace("}}", "}"))
+        .reduce_options(ReduceDataOptions().calcs(["lastNotNull"]))
+        .orientation(common.VizOrientation.HORIZONTAL)
+        .display_mode(common.BarGaugeDisplayMode.BASIC)
+        .thresholds(thresholds("blue", **colors))
+        .min(0)
+        .height(8)
+    )
+
+
+def graph(title: str, about: str, unit: str, lines: Mapping[str, str]) -> timeseries.Panel:
+    """`lines` gives the expression for each legend."""
+    return (
+        timeseries.Panel()
+        .title(title)
+        .description(about)
+        .unit(unit)
+        .datasource(PROMETHEUS)
+        .targets([*_range_queries(lines)])
+        .legend(_legend())
+        .tooltip(
+            VizTooltipOptions()
+            .mode(common.TooltipDisplayMode.MULTI)
+            .sort(common.SortOrder.DESCENDING)
+        )
+        .fill_opacity(10)
+        .axis_soft_min(0)
+        .height(8)
+    )
+
+
+def counts(title: str, about: str, lines: Mapping[str, str]) -> timeseries.Panel:
+    """A graph of whole things, which change in steps."""
+    steps = common.LineInterpolation.STEP_AFTER
+    return graph(title, about, "short", lines).decimals(0).line_interpolation(steps)
+
+
+def shares(title: str, about: str, lines: Mapping[str, str]) -> timeseries.Panel:
+    return graph(title, about, "percentunit", lines).axis_soft_max(1)
+
+
+def stacked(panel: timeseries.Panel, colors: Mapping[str, str]) -> timeseries.Panel:
+    for name, color in colors.items():
+        fixed = {"mode": "fixed", "fixedColor": color}
+        panel.override_by_name(name, [DynamicConfigValue("color", fixed)])
+    return panel.stacking(StackingConfig().mode(common.StackingMode.NORMAL)).fill_opacity(50)
+
+
+def timeline(
+    title: str, about: str, meanings: ValueMap, lanes: Mapping[str, str]
+) -> statetimeline.Panel:
+    return (
+        statetimeline.Panel()
+        .title(title)
+        .description(about)
+        .unit("none")
+        .datasource(PROMETHEUS)
+        .targets([*_range_queries(lanes)])
+        .mappings([meanings])
+        # Coloured by thresholds, the default, a timeline ignores its mappings.
+        .color_scheme(FieldColor().mode(FieldColorModeId.FIXED).fixed_color("text"))
+        .merge_values(True)
+        .show_value(common.VisibilityMode.AUTO)
+        .legend(_legend().show_legend(False))
+        .fill_opacity(80)
+        .height(7)
+    )
+
+
+def _range_queries(lines: Mapping[str, str]) -> list[prometheus.Dataquery]:
+    return [
+        query(expression, chr(ord("A") + index)).range().legend_format(legend)
+        for index, (legend, expression) in enumerate(lines.items())
+    ]
+
+
+def _legend() -> VizLegendOptions:
+    return (
+        VizLegendOptions()
+        .show_legend(True)
+        .display_mode(common.LegendDisplayMode.LIST)
+        .placement(common.LegendPlacement.BOTTOM)
+    )
