@@ -110,8 +110,9 @@ def _cluster(rows: Sequence[_Record]) -> Inventory:
     for row, node in zip(rows, nodes, strict=True):
         if node.role == _SYSTEM:
             systems[values.text(_stated(row.get("SESSION")))].append(node)
-    nameless = "unassigned" if any(systems) else _WHOLE_CLUSTER
-    pools = (_pool(session or nameless, members) for session, members in systems.items())
+    shared = not any(systems)
+    nameless = _WHOLE_CLUSTER if shared else "unassigned"
+    pools = (_pool(name or nameless, members, shared=shared) for name, members in systems.items())
     return Inventory(pools=tuple(pools), nodes=tuple(nodes))
 
 
@@ -129,7 +130,7 @@ def _node(row: _Record) -> Node:
     return Node(_name(row), role, healthy, in_use=in_use, job_ids=job_ids, note=note)
 
 
-def _pool(name: str, systems: Sequence[Node]) -> Pool:
+def _pool(name: str, systems: Sequence[Node], *, shared: bool) -> Pool:
     return Pool(
         name,
         terms.ACCELERATOR_TYPE,
@@ -137,7 +138,7 @@ def _pool(name: str, systems: Sequence[Node]) -> Pool:
         in_use=_count(system.in_use for system in systems),
         available=_count(map(_is_available, systems)),
         holders=tuple(dict.fromkeys(job_id for system in systems for job_id in system.job_ids)),
-        shared=name == _WHOLE_CLUSTER,
+        shared=shared,
     )
 
 
