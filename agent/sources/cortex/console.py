@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from agent.model import values
 from agent.model.observations import Rejection
+from agent.readers.jsontext import parse_json
+from agent.seam.collectors import FormatError
 from agent.sources.cortex.error_lines import console_error
 from agent.sources.cortex.operations import OperationFold
 from agent.sources.cortex.records import OPERATION_EVENT, read_records
@@ -33,6 +35,20 @@ def line_of(entry: object) -> Line:
         return Line(at, json.dumps(fields))
     text = _COLOUR.sub("", text)
     return Line(at, _RAY_PREFIXES.sub("", text, count=1).rstrip())
+
+
+def last_served_at(entries: Sequence[object]) -> float | None:
+    """Give when a model deployment last reported requests, which need not log as operations."""
+    for line in map(line_of, reversed(entries)):
+        if "drain_metrics" not in line.text:
+            continue
+        try:
+            fields = values.mapping(parse_json(line.text.encode(errors="replace")))
+        except FormatError:
+            continue
+        if (values.number(fields.get("completed_requests")) or 0) > 0:
+            return values.instant(fields.get("ts")) or line.at
+    return None
 
 
 def fold_entries(fold: OperationFold, entries: Iterable[object]) -> list[Rejection]:

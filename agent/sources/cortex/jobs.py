@@ -21,6 +21,7 @@ from agent.sources.cortex import terms
 Fields = Mapping[str, object]
 
 _DEFAULT_TIMEOUTS = {"pending_timeout": 24 * 3600.0, "idle_timeout": 30 * 60.0}
+_ASSUMED = "(the documented default, not stated)"
 _CONFIG_KEYS = ("training_config", "inference_config", "sampling_config")
 
 
@@ -57,6 +58,8 @@ def _facts(job_id: str, row: Fields, now: float) -> JobFacts:
     sub_jobs = [values.mapping(sub_job) for sub_job in values.sequence(row.get("sub_jobs"))]
     # A row from a failed look-up is not whole, so what it omits is not the default.
     timeouts, timeout_notes = _timeouts(row) if state else ({}, {})
+    hardware = _hardware(row)
+    assumed = terms.DEFAULT_HARDWARE if state and not hardware else None
     wait = Wait(terms.PENDING_REASONS.get(reason), _words(row)) if state is State.PENDING else None
     return JobFacts(
         job_id,
@@ -68,7 +71,7 @@ def _facts(job_id: str, row: Fields, now: float) -> JobFacts:
         model=next(filter(None, (values.text(sub.get("model_name")) for sub in sub_jobs)), None),
         pool=terms.POOL,
         accelerators=_total_gpus(sub_jobs),
-        accelerator_type=_hardware(row),
+        accelerator_type=hardware or assumed,
         submitted_at=values.instant(row.get("created_at")),
         ended_at=_ended_at(row) if state in FINAL else None,
         failure=_failure(row, sub_jobs) if state is State.FAILED else None,
@@ -78,6 +81,7 @@ def _facts(job_id: str, row: Fields, now: float) -> JobFacts:
         idle_timeout=timeouts.get("idle_timeout"),
         details=timeout_notes
         | stated(
+            hardware=assumed and f"{assumed} {_ASSUMED}",
             owner_role=values.text(row.get("owner_role")),
             image_tag=values.text(row.get("image_tag")),
             comment=values.message(row.get("comment")),
@@ -105,7 +109,7 @@ def _timeouts(row: Fields) -> tuple[dict[str, float], dict[str, str]]:
         given = values.number(row.get(f"{name}_seconds"))
         if given is None:
             seconds[name] = default
-            notes[name] = f"{values.brief_duration(default)} (the documented default, not stated)"
+            notes[name] = f"{values.brief_duration(default)} {_ASSUMED}"
         elif given > 0:
             seconds[name], notes[name] = given, values.brief_duration(given)
     return seconds, notes

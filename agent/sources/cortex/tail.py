@@ -8,11 +8,11 @@ from msgspec import Struct, msgpack
 
 from agent.model import values
 from agent.model.job import Job
-from agent.model.observations import Batch, Rejection
+from agent.model.observations import Batch, Progress, Rejection
 from agent.model.states import ACTIVE, Origin, RejectReason, State
 from agent.seam.collectors import PollContext, PollError
 from agent.sources.cortex.api import Api, Fields
-from agent.sources.cortex.console import fold_entries, line_of
+from agent.sources.cortex.console import fold_entries, last_served_at, line_of
 from agent.sources.cortex.errors import ApiError
 from agent.sources.cortex.operations import OperationFold
 from agent.sources.cortex.sweep import Sweep
@@ -46,6 +46,7 @@ class _Reader:
         self._was_caught_up = position.caught_up
         self._fold = OperationFold(position.fold, sub_job_id, live=True)
         self._rejections: list[Rejection] = []
+        self._served_at: float | None = None
 
     async def read_on(self, api: Api) -> None:
         for _ in range(MAX_PAGES):
@@ -85,6 +86,7 @@ class _Reader:
         self.position.cursor = cursor
         if entries:
             self._rejections += fold_entries(self._fold, entries)
+            self._served_at = last_served_at(entries) or self._served_at
             self.position.last_line, self.moved = _digest(entries[-1]), True
         return bool(entries)
 
@@ -94,6 +96,8 @@ class _Reader:
         if self.moved or self.position.caught_up != self._was_caught_up:
             batch.observations += self._fold.drain(caught_up=self.position.caught_up)
             self.position.fold = self._fold.save()
+        if self._served_at:
+            batch.observations.append(Progress(self.position.job_id, self._served_at))
         return batch
 
 

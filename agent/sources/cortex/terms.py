@@ -7,6 +7,7 @@ from agent.model.states import FailureReason, PendingReason, State
 
 POOL = "account"
 HARDWARE = ("H200", "B200", "B300")
+DEFAULT_HARDWARE = "H200"  # what the service gives a job that asks for no type
 LOOKUP_FAILED = "unknown"  # the gateway could not reach the job, which says nothing of its state
 
 STATES = {

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+from datetime import UTC, datetime
 
 import pytest
 
@@ -44,9 +45,31 @@ def answering(ending, *answer):
     return lambda request: Answer(*answer) if request.target.endswith(ending) else None
 
 
+def stamp(at):
+    return datetime.fromtimestamp(at, UTC).isoformat()
+
+
 def counts(rig, job):
     operations = rig.jobs[job.job_id].sub_jobs[job.sub_jobs["training"].sub_job_id].operations
     return {name: totals.durations.count for name, totals in operations.items()}
+
+
+async def test_served_requests_put_off_the_idle_deadline(service, rig):
+    start = int(rig.now) - 600
+    job = service.submit(sampling_gpus=2, at=start)
+    job.move("RUNNING", at=start)
+    reports = [
+        {"msg": "drain_metrics", "ts": stamp(start + after), "completed_requests": completed}
+        for after, completed in ((100, 4), (130, 2), (160, 0))
+    ]
+    entries = [{"_raw": f"{report['ts']} {json.dumps(report)}"} for report in reports]
+    page = json.dumps({"entries": entries, "next_cursor": "1"}).encode()
+    service.intercept = answering("/operation", 200, page)
+
+    await rig.poll("jobs")
+    await rig.poll("tail")
+
+    assert rig.jobs[job.job_id].times_out_at == start + 130 + 1800
 
 
 async def test_a_life_is_timed_by_the_service_and_ends_normally(service, rig):

@@ -48,7 +48,10 @@ def test_jobs(name):
         job = jobs[want["job_id"]]
         facts = job.facts
         assert (facts.platform_state, class_of(job)) == (want["status"], want["class"])
-        assert (facts.accelerators, facts.accelerator_type) == (want["gpus"], want.get("hardware"))
+        assumed = None if want.get("hardware") or want["status"] == "unknown" else "H200"
+        assert facts.accelerators == want["gpus"]
+        assert facts.accelerator_type == (want.get("hardware") or assumed)
+        assert ("hardware" in facts.details) == bool(assumed)
         if "created_at" in want:
             assert job.submitted_at == epoch(want["created_at"])
         if "lifetime_s" in want:
