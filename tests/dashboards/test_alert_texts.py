@@ -55,8 +55,10 @@ TEXTS = {
     "TrainingQueueStalled": (
         {"severity": "critical", "source": "cs3", "pool": "p", "kind": "job"},
         "The job queue of pool p on cs3 has stopped moving",
-        "Jobs have waited for over 30m with no job ahead of them at work."
-        " Look for a hung job that holds the accelerators, then check the scheduler.",
+        (
+            "Jobs have waited for over 30m with no job ahead of them at work."
+            " Look for a hung job that holds the accelerators, then check the scheduler."
+        ),
         "queue?var-source=cs3",
     ),
     "TrainingWorkerCacheNearlyFull": (
@@ -68,8 +70,10 @@ TEXTS = {
     "TraintraceSourceStale": (
         {"severity": "critical", "source": "dark", "collector": "jobs"},
         "The jobs of dark cannot be read",
-        "Alerts that depend on them keep their last state. The agent's log says why."
-        " Jobs were last read at 1970-01-01 00:01:00 +0000 UTC. Failing collectors: jobs.",
+        (
+            "Alerts that depend on them keep their last state. The agent's log says why."
+            " Jobs were last read at 1970-01-01 00:01:00 +0000 UTC. Failing collectors: jobs."
+        ),
         "agent?var-source=dark",
     ),
     "TraintraceAgentAbsent": (

@@ -79,6 +79,11 @@ WAITS = {
         + agent("one", "_x40 9000x80", "_x40 2410+60x80", "_x40 1x80", user="1001"),
         range(30, 120), [],
     ),
+    "unchanged when a successor has another name for the owner": (
+        agent("one", "1800x40 stale", "0+60x40 stale", "1x40 stale")
+        + agent("two", "_x40 1800x80", "_x40 2400+60x80", "_x40 1x80", user="1001"),
+        range(30, 120), [],
+    ),
     "with the user of a job that was first seen without one": (
         [*agent("one", "1800x60", "0+60x60", "_x6 1x54"), of_job("info", "1x5 stale")], [30], []
     ),
