@@ -117,7 +117,6 @@ class Narrator:
             kind=job.kind,
             workflow_id=values.text(fields.get("workflow")),
             namespace=values.text(fields.get("namespace")),
-            pool=values.text(fields.get("namespace")),
             details=stated(attempt=None if self._line.attempt is None else str(attempt)),
             hints={terms.LOG_COMPILE: story.good_compile}
             if executes and story.good_compile

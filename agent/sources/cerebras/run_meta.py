@@ -101,7 +101,6 @@ def _read_record(
         state=State.SUCCEEDED if ready_at else State.ENDED if ended_at else None,
         kind=terms.kind_of(section),
         namespace=values.text(record.get("namespace")),
-        pool=values.text(record.get("namespace")),
         workflow_id=values.text(record.get("workflow_id")),
         systems=systems or None,
         accelerators=len(systems) or None,

@@ -45,17 +45,3 @@ def diagnosis_from(folder, **files):
 )
 def test_a_job_waits_for_the_holder_of_its_own_pool(tmp_path, jobs, cluster):
     assert diagnosis_from(tmp_path, jobs=jobs, cluster=cluster) == ("capacity", ("wsjob-h",))
-
-
-@pytest.mark.parametrize(
-    "client_file",
-    [
-        json.dumps({"execute_jobs": [{"id": "wsjob-a", "namespace": "ml"}]}),
-        "INFO:   Job id: wsjob-a, namespace: ml, remote log path: /logs\n",
-    ],
-    ids=["run_meta.json", "run.log"],
-)
-def test_the_clients_files_name_the_pool_where_csctl_does_not(tmp_path, client_file):
-    files = {"jobs": job_json(), "cluster": cluster_json("ml", "lab"), "client": client_file}
-
-    assert diagnosis_from(tmp_path, **files) == ("capacity", ("wsjob-h",))
