@@ -6,6 +6,7 @@ from dashboards.generator.promql import (
     last,
     latest,
     milliseconds,
+    of_sources,
     once,
     relabel,
 )
@@ -83,6 +84,12 @@ def job_reason(select: Selector) -> str:
     pending = select("training_job_pending_reason")
     failed = last(select("training_job_failure_seen_timestamp_seconds"))
     return once(f"topk by ({JOB_KEY}) (1, {pending} or {failed})", f"{JOB_KEY}, reason")
+
+
+def failures() -> str:
+    """When each job's failure was seen, if that was in the range."""
+    seen = last(of_sources("training_job_failure_seen_timestamp_seconds"))
+    return once(f"topk by ({JOB_KEY}) (1, {seen} >= $__from / 1000)", f"{JOB_KEY}, reason")
 
 
 def among(series: str, rows: str) -> str:

@@ -6,7 +6,7 @@ from agent.model.states import ACTIVE
 from dashboards.generator import job_columns as jobs
 from dashboards.generator.frame import Line, frame
 from dashboards.generator.panels import counts, figure, stacked
-from dashboards.generator.promql import JOB_KEY, gained, last, of_sources, once, total
+from dashboards.generator.promql import JOB_KEY, age, last, of_sources, once, tagged, total
 from dashboards.generator.style import STATE_COLORS
 from dashboards.generator.tables import SOURCE, Column, table
 
@@ -28,7 +28,7 @@ def _headlines() -> Line:
     deadline = once(of_sources("training_job_stuck_at_timestamp_seconds"), f"{JOB_KEY}, phase")
     polled = of_sources("traintrace_collector_last_success_timestamp_seconds", 'collector="jobs"')
     overdue = f"{deadline} <= bool on (source) group_left () {once(polled, 'source')}"
-    failed = gained(of_sources("training_jobs_finished_total", 'state="failed"'))
+    failed = f"count({jobs.failures()}) or 0 * count({of_sources('training_jobs')})"
     oldest = of_sources("training_queue_oldest_wait_start_timestamp_seconds")
     return [
         figure("Running", "Jobs that are running.", "short", _jobs_in("running"), blue=1),
@@ -48,9 +48,9 @@ def _headlines() -> Line:
         ),
         figure(
             "Failed",
-            "Jobs that failed in the time range. A cancelled job is no failure.",
+            "Jobs that the agent saw fail in the range. A cancelled job is no failure.",
             "short",
-            total(failed, "kind"),
+            failed,
             red=1,
         ).decimals(0),
         figure(
@@ -67,12 +67,15 @@ def _headlines() -> Line:
 
 def _jobs() -> Line:
     accelerators = jobs.job_value(of_sources, "training_job_accelerators")
-    waited = of_sources("training_job_phase_elapsed_seconds", 'phase="pending"')
+    pending = 'phase="pending"'
+    closed = once(last(of_sources("training_job_phase_elapsed_seconds", pending)), JOB_KEY)
+    current = once(age(of_sources("training_job_phase_start_timestamp_seconds", pending)), JOB_KEY)
+    waited = f"sum by ({JOB_KEY}) ({tagged(closed, 'part', 'closed')} or {current})"
     return [
         table(
             "Jobs",
             "Each job seen in the time range, in its latest state. Reason says why it is pending "
-            "or why it failed. Waited counts waits that are over. Click an id to open that job.",
+            "or why it failed. Click an id to open that job.",
             [
                 jobs.job_labels(of_sources, "training_job_info", "job_name, user, kind"),
                 jobs.job_labels(of_sources, "training_job_state", "state"),
@@ -87,7 +90,7 @@ def _jobs() -> Line:
                 jobs.KIND,
                 SOURCE,
                 Column("Accelerators", expression=accelerators),
-                Column("Waited", expression=once(last(waited), JOB_KEY), unit="s"),
+                Column("Waited", expression=waited, unit="s"),
                 jobs.job_time(of_sources, "Submitted", "training_job_submitted_timestamp_seconds"),
                 jobs.job_time(of_sources, "Ended", "training_job_ended_timestamp_seconds"),
             ],

@@ -10,7 +10,7 @@ from dashboards.generator.tables import SOURCE, Column, table
 
 HELD = 'phase!="pending"'
 PENDING = 'phase="pending"'
-HOURS = "suffix: h"
+HOURS = "suffix:h"
 
 
 def dashboard() -> Dashboard:
@@ -169,7 +169,7 @@ def _compiles() -> Line:
 
 
 def _outcomes() -> Line:
-    failures = _failure()
+    failures = jobs.failures()
     return [
         bars(
             "Jobs by outcome",
@@ -190,14 +190,8 @@ def _outcomes() -> Line:
     ]
 
 
-def _failure() -> str:
-    """When each job's failure was seen, if that was in the range."""
-    seen = last(of_sources("training_job_failure_seen_timestamp_seconds"))
-    return once(f"topk by ({JOB_KEY}) (1, {seen} >= $__from / 1000)", f"{JOB_KEY}, reason")
-
-
 def _failed_jobs() -> Line:
-    failures = _failure()
+    failures = jobs.failures()
     # The range is too long for the subquery in `latest`, so prefer the labels that name a user.
     info = of_sources("training_job_info")
     named = of_sources("training_job_info", 'user!=""')

@@ -1,4 +1,4 @@
-"""A real Prometheus on loopback that scrapes one target and evaluates the shipped rules."""
+"""A real Prometheus on loopback that scrapes its targets and evaluates the shipped rules."""
 
 import json
 import socket
@@ -19,8 +19,12 @@ class Prometheus:
     def __init__(self, url: str) -> None:
         self.url = url
 
-    def query(self, expression: str) -> list[dict[str, Any]]:
-        return self._api(f"query?{urlencode({'query': expression})}")["result"]
+    def query(self, expression: str, at: int | str = "") -> list[dict[str, Any]]:
+        return self._api(f"query?{urlencode({'query': expression, 'time': at})}")["result"]
+
+    def query_range(self, expression: str, start: int, end: int) -> list[dict[str, Any]]:
+        parameters = {"query": expression, "start": start, "end": end, "step": 1}
+        return self._api(f"query_range?{urlencode(parameters)}")["result"]
 
     def firing(self, alert_name: str) -> list[dict[str, str]]:
         """The labels of each firing alert of that name."""
@@ -41,12 +45,12 @@ class Prometheus:
 
 @contextmanager
 def running_prometheus(
-    directory: Path, target_url: str, *, rules: Path = RULES, alertmanager_url: str | None = None
+    directory: Path, *target_urls: str, rules: Path = RULES, alertmanager_url: str | None = None
 ) -> Iterator[Prometheus]:
     program = processes.require_program("prometheus", package="prometheus")
     directory.mkdir()
     config, log = directory / "prometheus.yml", directory / "prometheus.log"
-    target = {"targets": [urlsplit(target_url).netloc]}
+    target = {"targets": [urlsplit(url).netloc for url in target_urls]}
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(rules)],

@@ -119,8 +119,8 @@ class CerebrasStory:
         self._cluster.finish(job, "failed")
         log.failed(job, "worker-0 ran out of memory")
         log.attempt = 1
-        await self._live_through(job.run, "compile", 1, "succeeded", pause=1)
-        await self._live_through(job.run, "execute", 60, "succeeded")
+        await self._live_through(job.run, "compile", 1, "succeeded", pause=3)
+        await self._live_through(job.run, "execute", 8, "succeeded", pause=3)
 
     async def _live_through(
         self, run: Run, kind: Kind, seconds: float, outcome: Outcome, pause: float = 5
