@@ -74,6 +74,8 @@ def print_scan_tables(
 def _inventory_row(part: str, item: Mapping[str, object]) -> dict[str, object]:
     row: dict[str, object] = {}
     for key, value in item.items():
+        if key == "shared":
+            continue
         name = part.removesuffix("s") if key == "name" else key.removesuffix("_ratio")
         row[name.upper().replace("_", "-")] = _cell(value, is_ratio=key.endswith("_ratio"))
     return row

@@ -18,10 +18,13 @@ _MAX_BACKOFF_INTERVALS = 8
 _MAX_BACKOFF_SECONDS = 300.0
 _UNAVAILABLE_RETRY_SECONDS = 3600.0  # rights are granted, and clusters upgraded
 _FRESH_INTERVALS = 3
+_HEAD_START_STEPS = 50
 
 
 async def keep_polling(source: Source, schedule: Schedule, writer: Writer, health: Health) -> None:
     name, interval, failures = schedule.poller.name, schedule.interval, 0
+    if source.polls_jobs and name != JOBS_COLLECTOR:
+        await _let_jobs_go_first(source, health)
     while True:
         began = time.monotonic()
         try:
@@ -40,6 +43,14 @@ async def keep_polling(source: Source, schedule: Schedule, writer: Writer, healt
             # A slow platform gets a rest too, or we would always have a call open on it.
             pause = max(interval - (time.monotonic() - began), interval / 2)
         await asyncio.sleep(pause)
+
+
+async def _let_jobs_go_first(source: Source, health: Health) -> None:
+    """Collectors that ask about each job would find none, and then rest a whole interval."""
+    for _ in range(_HEAD_START_STEPS):
+        if (source.name, JOBS_COLLECTOR) in health.collectors:
+            return
+        await asyncio.sleep(0.1)
 
 
 def _backoff(interval: float, failures: int) -> float:

@@ -51,9 +51,11 @@ def _queue_of(job: Job, pools: Sequence[Pool]) -> object:
         if facts.accelerator_type in (None, pool.accelerator_type)
         and (pool.shared or facts.pool in (None, pool.name))
     ]
+    if len(fitting) > 1:
+        fitting = [pool for pool in fitting if pool.name == (facts.pool or facts.namespace)]
     if len(fitting) == 1 and job.kind not in _WITHOUT_ACCELERATORS:
         return fitting[0]
-    return job.kind, facts.pool, facts.namespace, facts.accelerator_type
+    return job.kind, facts.pool, facts.accelerator_type
 
 
 def _diagnose(
@@ -118,6 +120,9 @@ def _by_capacity(job: Job, pool: Pool, holders: Sequence[str], ahead: Sequence[s
     if count := _count_ahead(job, ahead):
         evidence = f"{room}, but it is behind {_counted(count, 'other job')}."
         return Diagnosis(Reason.CAPACITY, evidence, tuple(ahead[:MAX_BLOCKERS]))
+    if needed is None and job.facts.accelerator_type is None:
+        evidence = f"Pool {pool.name} has {free:g} free, but the job may not be waiting for those."
+        return Diagnosis(Reason.UNKNOWN, evidence)
     if needed is None and pool.in_use:
         evidence = f"{room}. The platform does not say how many it needs, so it may not fit."
         return Diagnosis(Reason.UNKNOWN, evidence, blockers)

@@ -61,6 +61,8 @@ def job(rig, job_id, state=State.PENDING, since=T0, **facts):
         ([pool(8, 0)], {"accelerators": 9, "wait": Wait(PendingReason.QUOTA)}, "unschedulable"),
         ([], {"wait": Wait(blocked_by=("other",))}, "capacity"),
         ([], {"accelerators": 1}, "unknown"),
+        ([pool(8, 0)], {"kind": None, "accelerator_type": None}, "unknown"),
+        ([pool(8, 8), pool(8, 0, name="b")], {"pool": None, "namespace": "ml"}, "capacity"),
         ([pool(8, 0)], {"kind": Kind.COMPILE}, "unknown"),
     ],
 )
