@@ -127,7 +127,9 @@ def test_the_rules_use_only_names_from_the_metric_table():
         if "record" in rule:
             known[rule["record"]] = labels | set(rule.get("labels", {}))
         for template in rule.get("annotations", {}).values():
-            require(re.findall(r"\$labels\.(\w+)", template), labels)
+            require(re.findall(r"(?<!with )\$labels\.(\w+)", template), labels)
+            # `with` allows for a label that this alert lacks, but some metric must have it.
+            require(re.findall(r"with \$labels\.(\w+)", template), known["ALERTS"])
             queried = set()
             for text in TEMPLATE_QUERY.findall(template):
                 queried |= check(text.replace('\\"', '"').replace("%q", '"any"'), known)
