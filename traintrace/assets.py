@@ -14,7 +14,9 @@ from yarl import URL
 
 from dashboards.rules.render import render_rules
 from dashboards.site import site_dashboards
-from traintrace.config import Settings, credential_names, split_address
+from exporters.web.settings import WebSettings
+from traintrace.addresses import DEFAULT_LISTEN, TcpAddress, parse_address
+from traintrace.config import Settings, credential_names, listen_address
 
 log = logging.getLogger(__name__)
 
@@ -94,16 +96,36 @@ def _scrape_fragment(settings: Settings) -> str:
             )
     job_name = labels.pop("job", None) or "traintrace"
     targets = {"targets": [_target(settings)], **({"labels": labels} if labels else {})}
-    job = {"job_name": job_name, "scrape_interval": "30s", "static_configs": [targets]}
+    job: dict[str, object] = {
+        "job_name": job_name,
+        "scrape_interval": "30s",
+        "static_configs": [targets],
+    }
+    job |= _scrape_access(settings.web)
     advice = "# Add this job to prometheus.yml, with one target for each agent.\n"
     return advice + yaml.safe_dump({"scrape_configs": [job]}, sort_keys=False)
 
 
 def _target(settings: Settings) -> str:
-    host, port = split_address(settings.listen, "listen")
-    if host in ("0.0.0.0", "::"):
+    metrics = settings.web.metrics_listen
+    address = parse_address(metrics, "web.metrics_listen") if metrics else listen_address(settings)
+    if not isinstance(address, TcpAddress):
+        log.warning("Prometheus cannot scrape a Unix socket: set web.metrics_listen")
+        return DEFAULT_LISTEN
+    if address.host in ("0.0.0.0", "::"):
         host = URL(settings.external_url or "").host or socket.gethostname()
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return str(TcpAddress(host, address.port))
+    return str(address)
+
+
+def _scrape_access(web: WebSettings) -> dict[str, object]:
+    """The secrets themselves stay out of the fragment."""
+    access: dict[str, object] = {"scheme": "https"} if web.tls_cert_file else {}
+    if web.bearer_token_file:
+        access["authorization"] = {"credentials_file": "traintrace.token"}
+    elif web.basic_auth_file:
+        access["basic_auth"] = {"username": "prometheus", "password_file": "traintrace.password"}
+    return access
 
 
 def _dashboard_provider() -> str:

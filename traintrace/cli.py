@@ -1,12 +1,13 @@
 """The command line. Commands import their own code, so that `--help` stays quick."""
 
+import asyncio
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,6 +15,9 @@ from agent import VERSION
 from agent.seam.settings import SettingsError
 from traintrace.logs import start_logging
 from traintrace.scan import Format
+
+if TYPE_CHECKING:
+    from traintrace.config import Config, Flags
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +32,36 @@ app = typer.Typer(
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A TOML file.")]
 Listen = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="Where to serve. [default: 127.0.0.1:10464]"),
+    typer.Option(
+        metavar="HOST:PORT", help="Where to serve; also unix:PATH. [default: 127.0.0.1:10464]"
+    ),
 ]
+Watch = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="A file, folder or glob to follow. Repeatable."),
+]
+Csctl = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="Poll a Cerebras cluster with this command.")
+]
+CortexConfig = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Poll Cortex Training, with the vendor's config file."),
+]
+StateDir = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="Where to keep state. [default: ~/.local/state/traintrace]"),
+]
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        help="The daemon: a URL or unix:PATH. "
+        "[default: $TRAINTRACE_URL, else your own daemon's socket, else 127.0.0.1:10464]",
+    ),
+]
+SourceName = Annotated[str | None, typer.Option(metavar="NAME", help="Only this source's jobs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the API's JSON.")]
 OtlpEndpoint = Annotated[
     str | None,
     typer.Option(metavar="BASE_URL", help="Send traces to this OTLP/HTTP receiver."),
@@ -62,28 +94,23 @@ def _options(
     start_logging(daemon=False)
 
 
+def _load(path: Path | None, flags: "Flags") -> "Config":
+    from traintrace.config import load_config
+
+    config = load_config(path, flags)
+    if not config.source_settings:
+        raise SettingsError("nothing to follow: give --watch, --csctl, --cortex-config or --config")
+    return config
+
+
 @app.command()
 def run(
     config: ConfigFile = None,
-    watch: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATH", help="A file, folder or glob to follow. Repeatable."),
-    ] = None,
-    csctl: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="Poll a Cerebras cluster with this command."),
-    ] = None,
-    cortex_config: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Poll Cortex Training, with the vendor's config file."),
-    ] = None,
+    watch: Watch = None,
+    csctl: Csctl = None,
+    cortex_config: CortexConfig = None,
     listen: Listen = None,
-    state_dir: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DIR", help="Where to keep state. [default: ~/.local/state/traintrace]"
-        ),
-    ] = None,
+    state_dir: StateDir = None,
     otlp_endpoint: OtlpEndpoint = None,
     interval: Annotated[
         str | None, typer.Option(metavar="DURATION", help="How often to poll. [default: 30s]")
@@ -96,8 +123,9 @@ def run(
       traintrace run --watch ~/runs --csctl csctl
       traintrace run --config /etc/traintrace/config.toml
     """
-    from traintrace.config import Flags, load_config
-    from traintrace.daemon import StartError, run_daemon
+    from traintrace.config import Flags
+    from traintrace.daemon import run_daemon
+    from traintrace.listening import StartError
 
     flags = Flags(
         watch=watch or (),
@@ -109,11 +137,7 @@ def run(
         interval=interval,
     )
     with _one_line_errors(), _one_line_errors(StartError, code=1):
-        loaded = load_config(config, flags)
-        if not loaded.sources:
-            raise SettingsError(
-                "nothing to follow: give --watch, --csctl, --cortex-config or --config"
-            )
+        loaded = _load(config, flags)
         start_logging(daemon=True)
         run_daemon(loaded)
 
@@ -141,6 +165,99 @@ def scan(
 
 
 @app.command()
+def jobs(
+    search: Annotated[
+        str, typer.Argument(metavar="[WORDS]", help="Only jobs with these in a name, id or model.")
+    ] = "",
+    source: SourceName = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option("--state", metavar="STATE", help="A state, or `active`. Repeatable."),
+    ] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's jobs.")] = None,
+    limit: Annotated[
+        int, typer.Option(min=0, metavar="N", help="At most N jobs; 0 for all.")
+    ] = 100,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """List the jobs that a running daemon knows of, active ones first.
+
+    \b
+    Examples:
+      traintrace jobs --user "$USER" --state active
+      traintrace jobs llama --state failed --json
+    """
+    from traintrace.ask.client import AskError
+    from traintrace.ask.jobs import show_jobs
+
+    filters = {
+        "q": search,
+        "source": source or "",
+        "state": ",".join(state or ()),
+        "user": user or "",
+    }
+    with _one_line_errors(), _one_line_errors(AskError, code=1):
+        asyncio.run(show_jobs(url, filters, limit, as_json))
+
+
+@app.command()
+def why(
+    job_id: Annotated[str, typer.Argument(metavar="JOB_ID", help="A unique prefix will do.")],
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Wait until it is over or needs attention.")
+    ] = False,
+    source: SourceName = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Explain what a job is doing, why, and what to do next.
+
+    With --follow, the exit code is 3 if the job is stuck, 4 if it is idle and 5 if it failed.
+
+    \b
+    Examples:
+      traintrace why wsjob-4kpz
+      traintrace why wsjob-4kpz --follow > report || mail -s "My job needs me" "$USER" < report
+    """
+    from traintrace.ask.client import AskError
+    from traintrace.ask.why import explain
+
+    with _one_line_errors(), _one_line_errors(AskError, code=1):
+        raise typer.Exit(asyncio.run(explain(url, job_id, source, follow=follow, as_json=as_json)))
+
+
+@app.command()
+def check(
+    config: ConfigFile = None,
+    watch: Watch = None,
+    csctl: Csctl = None,
+    cortex_config: CortexConfig = None,
+    state_dir: StateDir = None,
+    otlp_endpoint: OtlpEndpoint = None,
+) -> None:
+    """Try the config, paths, credentials, CLIs and receiver. Exits 1 on a fault.
+
+    \b
+    Examples:
+      traintrace check --config /etc/traintrace/config.toml
+      traintrace check --watch ~/runs --csctl csctl
+    """
+    from traintrace.check import run_check
+    from traintrace.config import Flags
+
+    flags = Flags(
+        watch=watch or (),
+        csctl=csctl,
+        cortex_config=cortex_config,
+        state_dir=state_dir,
+        otlp_endpoint=otlp_endpoint,
+    )
+    with _one_line_errors():
+        raise typer.Exit(asyncio.run(run_check(_load(config, flags))))
+
+
+@app.command()
 def assets(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write.")],
     config: ConfigFile = None,
@@ -162,7 +279,7 @@ def assets(
 @app.command()
 def demo(listen: Listen = None, otlp_endpoint: OtlpEndpoint = None) -> None:
     """Run the real daemon on a simulated cluster."""
-    from traintrace.config import DEFAULT_LISTEN
+    from traintrace.addresses import DEFAULT_LISTEN
     from traintrace.demo import command
 
     raise typer.Exit(command.demo(listen or DEFAULT_LISTEN, otlp_endpoint))

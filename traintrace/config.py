@@ -15,15 +15,15 @@ import msgspec
 from msgspec import Meta, field
 
 from agent.readers.http import parse_url
-from agent.seam.settings import Duration, Section, SettingsError, Text
-from agent.seam.source import Source
+from agent.seam.settings import Duration, Section, SettingsError, SourceSettings, Text
+from agent.seam.source import Platform, Source
 from agent.sources import PLATFORMS
 from agent.tracking.state import Policy
 from dashboards.rules.settings import AlertSettings
 from exporters.otlp.settings import OtlpSettings
 from exporters.web.links import GrafanaSettings
-
-DEFAULT_LISTEN = "127.0.0.1:10464"
+from exporters.web.settings import WebSettings
+from traintrace.addresses import DEFAULT_LISTEN, Address, parse_address
 
 _PLATFORMS = {platform.name: platform for platform in PLATFORMS}
 _CREDENTIAL = re.compile(
@@ -42,9 +42,10 @@ class Limits(Section, frozen=True, kw_only=True):
 class Settings(Section, frozen=True, kw_only=True):
     """The top level of the file. Each platform checks its own `sources` tables."""
 
-    listen: Text = DEFAULT_LISTEN
+    listen: Text | None = None
     external_url: Text | None = None  # where people reach this daemon
     state_dir: Text | None = None
+    web: WebSettings = field(default_factory=WebSettings)
     otlp: OtlpSettings = field(default_factory=OtlpSettings)
     grafana: GrafanaSettings = field(default_factory=GrafanaSettings)
     alerts: AlertSettings = field(default_factory=AlertSettings)
@@ -66,10 +67,14 @@ class Flags:
 @dataclass(frozen=True, slots=True)
 class Config:
     settings: Settings
-    sources: tuple[Source, ...]
-    host: str
-    port: int
+    source_settings: tuple[SourceSettings, ...]
+    listen: Address
+    metrics_listen: Address | None
     state_dir: Path
+
+    def open_sources(self) -> list[Source]:
+        """This reads credentials, and so may raise `SettingsError`."""
+        return [open_source(settings) for settings in self.source_settings]
 
     def policy(self, *, tracing: bool) -> Policy:
         return Policy(
@@ -78,6 +83,18 @@ class Config:
             close_run_after=self.settings.otlp.close_run_after,
             keep_history=self.settings.limits.history,
         )
+
+
+def platform_of(settings: SourceSettings) -> Platform:
+    return next(p for p in PLATFORMS if isinstance(settings, p.settings_type))
+
+
+def source_name(settings: SourceSettings) -> str:
+    return settings.name or platform_of(settings).name
+
+
+def open_source(settings: SourceSettings) -> Source:
+    return Source(platform_of(settings), settings)
 
 
 def load_settings(path: Path | None, *, locate_credentials: bool) -> Settings:
@@ -89,7 +106,8 @@ def load_settings(path: Path | None, *, locate_credentials: bool) -> Settings:
         settings: Settings = _convert(document, Settings, "")
         for index, table in enumerate(settings.sources):
             _source_settings(table, f"sources[{index}]")
-        split_address(settings.listen, "listen")
+        parse_address(settings.listen or DEFAULT_LISTEN, "listen")
+        parse_address(settings.web.metrics_listen or DEFAULT_LISTEN, "web.metrics_listen")
         if settings.external_url:
             parse_url(settings.external_url, "external_url")
     except SettingsError as error:
@@ -111,18 +129,32 @@ def load_config(path: Path | None, flags: Flags) -> Config:
         parse_url(flags.otlp_endpoint, "--otlp-endpoint")
         otlp = msgspec.structs.replace(settings.otlp, endpoint=flags.otlp_endpoint)
         settings = msgspec.structs.replace(settings, otlp=otlp)
-    sources = [
-        Source(_PLATFORMS[table["type"]], _source_settings(table, f"sources[{index}]"))
+    sources = tuple(
+        _source_settings(table, f"sources[{index}]")
         for index, table in enumerate(_with_flags(settings.sources, flags))
-    ]
-    names = [source.name for source in sources]
+    )
+    names = [source_name(source) for source in sources]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise SettingsError(f"{path}: two sources have the name {repeated!r}")
-    host, port = split_address(
-        settings.listen if flags.listen is None else flags.listen, "--listen"
-    )
+    if flags.listen is None:
+        listen = listen_address(settings)
+    else:
+        listen = parse_address(flags.listen, "--listen")
+    metrics = settings.web.metrics_listen
     state_dir = flags.state_dir or settings.state_dir or _default_state_dir()
-    return Config(settings, tuple(sources), host, port, Path(os.path.expanduser(state_dir)))
+    return Config(
+        settings,
+        sources,
+        listen,
+        parse_address(metrics, "web.metrics_listen") if metrics else None,
+        Path(os.path.expanduser(state_dir)),
+    )
+
+
+def listen_address(settings: Settings) -> Address:
+    # The variable is how a unit changes the default while leaving the file the last word.
+    listen = settings.listen or os.environ.get("TRAINTRACE_LISTEN") or DEFAULT_LISTEN
+    return parse_address(listen, "TRAINTRACE_LISTEN")
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -228,14 +260,6 @@ def _hint(key: str, type_: Any, keys: str) -> str:
     )
     close = difflib.get_close_matches(key, getattr(section, "__struct_fields__", ()), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
-
-
-def split_address(address: str, setting: str) -> tuple[str, int]:
-    """Read HOST:PORT. With no host, it is every interface."""
-    match = re.fullmatch(r"(?:\[([^\]]+)\]|([\w.-]*)):(\d{1,5})", address, re.ASCII)
-    if not match or int(match[3]) > 65535:
-        raise SettingsError(f"{setting}: {address!r} is not HOST:PORT, such as {DEFAULT_LISTEN}")
-    return match[1] or match[2] or "0.0.0.0", int(match[3])
 
 
 def _default_state_dir() -> str:

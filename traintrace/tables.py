@@ -1,18 +1,22 @@
 """Job documents as aligned text. Columns that are empty in every row are left out."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import orjson
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from agent.model.values import brief_duration
+from agent.model.values import brief_duration, text
 
 JobDocument = Mapping[str, Any]
 
 _STYLES = {
     "failed": "bold red",
+    "stuck": "bold red",
+    "idle": "bold red",
     "succeeded": "green",
     "running": "cyan",
     "pending": "yellow",
@@ -20,10 +24,17 @@ _STYLES = {
 }
 
 
+def print_json(document: object) -> None:
+    sys.stdout.buffer.write(
+        orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    )
+
+
 def print_table(rows: Sequence[Mapping[str, object]]) -> None:
     """Print rows that share their keys. Nothing is cut or wrapped, so ids can be copied."""
     cells = [
-        {name: "" if cell is None else str(cell) for name, cell in row.items()} for row in rows
+        {name: "" if cell is None else text(str(cell), 2000) or "" for name, cell in row.items()}
+        for row in rows
     ]
     names = [name for name in cells[0] if any(row[name] for row in cells)]
     header = dict(zip(names, names, strict=True))
@@ -33,7 +44,7 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
         line = Text(style="bold" if row is header else "")
         for name in names:
             cell = row[name] or "-"
-            line.append(cell, _STYLES.get(cell, "") if name == "STATE" else "")
+            line.append(cell, _STYLES.get(cell, "") if name in ("STATE", "ALERT") else "")
             line.append(" " * (widths[name] - cell_len(cell) + 2))
         line.rstrip()
         if console.is_terminal:
@@ -97,7 +108,6 @@ def _job_row(job: JobDocument) -> dict[str, object]:
         closed = [p["seconds"] for p in job["phases"] if p["phase"] == name and p["end"]]
         return brief_duration(sum(closed)) if closed else None
 
-    latest = job["training"][-1] if job["training"] else {}
     compile_job = job["compile_job_id"]
     return {
         "SOURCE": job["source"],
@@ -110,8 +120,8 @@ def _job_row(job: JobDocument) -> dict[str, object]:
         "PENDING": spent("pending"),
         "PREPARING": spent("preparing"),
         "RUNNING": spent("running"),
-        "STEP": latest.get("step"),
-        "LOSS": latest.get("loss"),
+        "STEP": job["step"],
+        "LOSS": job["loss"],
         "RUN": job["run_id"] if job["run_id"] != job["job_id"] else None,
         "COMPILE": compile_job and f"{compile_job} ({job['correlation_method']})",
     }

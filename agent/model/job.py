@@ -1,9 +1,11 @@
 """A job as every view sees it: the evidence, resolved."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from agent.model.journal import Journal
-from agent.model.observations import JobFacts, SubJobFacts
+from agent.model.observations import JobFacts, SubJobFacts, Transition
 from agent.model.states import ACTIVE, FINAL, Kind, PendingReason, State
 from agent.model.totals import OperationTotals
 
@@ -47,6 +49,11 @@ class Standing(Struct, frozen=True, array_like=True):
     since: float
 
 
+class Estimate(NamedTuple):
+    at: float
+    is_lower_bound: bool
+
+
 class Job(Struct, frozen=True, kw_only=True):
     source: str
     platform: str
@@ -64,6 +71,7 @@ class Job(Struct, frozen=True, kw_only=True):
     last_progress_at: float | None
     last_error_at: float | None
     last_activity_at: float | None  # the latest of all the job's own times
+    transitions: tuple[Transition, ...]
     phases: tuple[Phase, ...]
     sub_jobs: dict[str, SubJob]
     journal: Journal
@@ -102,6 +110,15 @@ class Job(Struct, frozen=True, kw_only=True):
         # Without a feed of progress, we cannot tell when it was last busy.
         if self.state is State.RUNNING and facts.idle_timeout and self.last_progress_at:
             return max(self.last_progress_at, self.started_at or 0.0) + facts.idle_timeout
+        return None
+
+    @property
+    def estimated_end(self) -> Estimate | None:
+        """When the job itself expects to finish."""
+        points = self.journal.training[-1:] + self.journal.evaluation[-1:]
+        point = max(points, key=lambda point: point.at, default=None)
+        if self.active and point and point.remaining is not None:
+            return Estimate(point.at + point.remaining, point.remaining_is_lower_bound)
         return None
 
     def closed_seconds(self) -> dict[State, float]:

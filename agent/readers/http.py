@@ -80,9 +80,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def new_session() -> aiohttp.ClientSession:
+def new_session(connector: aiohttp.BaseConnector | None = None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        headers={"User-Agent": f"traintrace/{VERSION}"}, cookie_jar=aiohttp.DummyCookieJar()
+        connector=connector,
+        headers={"User-Agent": f"traintrace/{VERSION}"},
+        cookie_jar=aiohttp.DummyCookieJar(),
     )
 
 

@@ -37,6 +37,8 @@ class Poller:
     interval: float | None = None
     timeout: float | None = None
     before_sealing: bool = False  # it has last words on a job, so sealing waits for it
+    # What `traintrace check` runs in place of a poll that would write something.
+    trial: Callable[[PollContext], Awaitable[Batch]] | None = None
 
 
 class FormatError(Exception):

@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from agent.model.job import Job, Phase, SubJob
 from agent.model.observations import LIVE_FEED, JobFacts, OperationLog, SubJobFacts
-from agent.model.states import ACTIVE, FINAL, PHASES, Kind, Origin, State
+from agent.model.states import ACTIVE, FINAL, PHASES, FailureReason, Kind, Origin, State
 from agent.model.totals import OperationTotals
 from agent.model.values import earliest, latest
 from agent.seam.source import Source
 from agent.tracking.evidence import Evidence, overlay
-from agent.tracking.timeline import best_timeline, phases_of
+from agent.tracking.timeline import best_timeline, changes_in, phases_of
 
 # A killed client just stops writing, so its last word holds only this long. Waiting clients
 # repeat themselves every ten minutes.
@@ -39,6 +41,7 @@ def resolve(
 ) -> Resolved:
     """Only a poller keeps the platform's word current. A scan takes saved words as they are."""
     facts = overlay(evidence.reports) if evidence.reports else JobFacts(job_id, Origin.FILE, 0.0)
+    facts = _with_clearest_failure(facts, evidence)
     logs = evidence.logs.values()
     journal = evidence.journal
     last_progress_at = latest(journal.last_progress_at, *(log.last_at for log in logs))
@@ -55,7 +58,8 @@ def resolve(
         ended_at = facts.ended_at or noticed_end or _sub_jobs_end(evidence)
         if ended_at is not None and submitted_at is not None:
             ended_at = max(ended_at, submitted_at)
-    phases = phases_of(timeline, submitted_at, ended_at)
+    transitions = changes_in(timeline)
+    phases = phases_of(transitions, submitted_at, ended_at)
     last_activity_at = latest(
         submitted_at, ended_at, last_progress_at, timeline[-1].at if timeline else None
     )
@@ -77,6 +81,7 @@ def resolve(
         last_progress_at=last_progress_at,
         last_error_at=latest(*(log.last_error_at for log in logs)),
         last_activity_at=last_activity_at,
+        transitions=transitions,
         phases=phases,
         sub_jobs=_sub_jobs(job_id, evidence, state),
         journal=journal,
@@ -86,6 +91,18 @@ def resolve(
         history=state in FINAL and (ended_at or last_activity_at or 0.0) < first_start,
     )
     return Resolved(job, verdict.expires_at)
+
+
+def _with_clearest_failure(facts: JobFacts, evidence: Evidence) -> JobFacts:
+    """The platform may know only the exit code, where the client's log knows the cause."""
+    vague = (FailureReason.UNKNOWN, FailureReason.ERROR_EXIT)
+    if facts.failure is None or facts.failure.reason not in vague:
+        return facts
+    for told in (report.failure for report in evidence.reports):
+        if told and told.reason not in vague:
+            failure = replace(facts.failure, reason=told.reason, message=told.message)
+            return replace(facts, failure=failure)
+    return facts
 
 
 def _judge(

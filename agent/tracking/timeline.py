@@ -1,6 +1,7 @@
 """Turns a job's transitions into phases."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from agent.model.job import Phase
 from agent.model.observations import Transition
@@ -27,15 +28,15 @@ def best_timeline(transitions: Sequence[Transition], state: State) -> list[Trans
     return accounts[0] if accounts else []
 
 
+def changes_in(timeline: Sequence[Transition]) -> tuple[Transition, ...]:
+    """Leave out the steps that only repeat the one before."""
+    runs = groupby(timeline, key=lambda step: (step.state, step.attempt))
+    return tuple(next(run) for _, run in runs)
+
+
 def phases_of(
-    timeline: Sequence[Transition], submitted_at: float | None, ended_at: float | None
+    steps: Sequence[Transition], submitted_at: float | None, ended_at: float | None
 ) -> tuple[Phase, ...]:
-    steps = [
-        step
-        for index, step in enumerate(timeline)
-        if index == 0
-        or (step.state, step.attempt) != (timeline[index - 1].state, timeline[index - 1].attempt)
-    ]
     phases = []
     for index, step in enumerate(steps):
         if step.state not in PHASES:

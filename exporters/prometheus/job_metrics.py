@@ -80,10 +80,8 @@ def _latest(
 
 
 def _finish_estimate(job: Job) -> Iterator[Sample]:
-    points = job.journal.training[-1:] + job.journal.evaluation[-1:]
-    point = max(points, key=lambda point: point.at, default=None)
-    if job.active and point and point.remaining is not None:
-        yield ("lower" if point.remaining_is_lower_bound else "none",), point.at + point.remaining
+    if estimate := job.estimated_end:
+        yield ("lower" if estimate.is_lower_bound else "none",), estimate.at
 
 
 def _usage(name: str, help_: str, read: Callable[[Usage], float | None]) -> Metric[Job]:

@@ -4,34 +4,97 @@ import asyncio
 import time
 import zlib
 from collections.abc import Iterable
+from importlib.resources import files
 
+import orjson
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
+from agent.model.values import iso
 from agent.runner.health import Health
 from agent.runner.writer import Writer
 from exporters.prometheus.scrape import Scraper
+from exporters.web import access, pages
+from exporters.web.documents import Document
+from exporters.web.links import GrafanaSettings
+from exporters.web.settings import WebSettings
+from exporters.web.views import Query, QueryError, Views
+
+_STATIC_TYPES = {
+    "style.css": "text/css",
+    "refresh.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
+_JOB = "jobs/{source}/{job_id:.+}"
+_NO_SUCH_JOB = "No such job. It may have been pruned, or not have been seen yet."
 
 
-def make_app(writer: Writer, health: Health, scraper: Scraper) -> web.Application:
-    process_metrics = CollectorRegistry()
-    ProcessCollector(registry=process_metrics)
+class Site:
+    def __init__(
+        self,
+        writer: Writer,
+        health: Health,
+        scraper: Scraper,
+        settings: WebSettings,
+        grafana: GrafanaSettings,
+    ) -> None:
+        self._writer = writer
+        self._health = health
+        self._scraper = scraper
+        self._settings = settings
+        self._grafana = grafana
+        self._process_metrics = CollectorRegistry()
+        ProcessCollector(registry=self._process_metrics)
+        folder = files("exporters.web") / "static"
+        self._static = {name: (folder / name).read_bytes() for name in _STATIC_TYPES}
+        self.authorizations = access.authorizations(settings)
 
-    def require_state() -> None:
+    def app(self, *, prefix: str = "", metrics_only: bool = False) -> web.Application:
+        """Serve at the root, and also under `prefix` for a proxy that does not strip it."""
+        routes = {"/metrics": self._metrics, "/-/healthy": self._healthy, "/-/ready": self._ready}
+        if not metrics_only:
+            routes |= {
+                "/": self._overview,
+                f"/{_JOB}": self._job_page,
+                "/api/v1/jobs": self._api_jobs,
+                f"/api/v1/{_JOB}": self._api_job,
+                "/api/v1/status": self._api_status,
+                "/static/{name}": self._static_file,
+            }
+        app = web.Application()
+        if self.authorizations:
+            app.middlewares.append(access.require_authorization(self.authorizations, prefix))
+        app.on_response_prepare.append(access.add_security_headers)
+        for base in {"", prefix}:
+            app.add_routes(web.get(base + path, handler) for path, handler in routes.items())
+        if prefix and not metrics_only:
+            app.router.add_get(prefix, _add_slash)
+        return app
+
+    def _require_state(self) -> None:
         # An empty scrape would look like every counter resetting.
-        if not writer.ready:
+        if not self._writer.ready:
             raise web.HTTPServiceUnavailable(text="loading the state\n")
 
-    async def metrics(request: web.Request) -> web.Response:
-        require_state()
+    def _views(self) -> Views:
+        self._require_state()
+        hide = self._settings.hide_log_text
+        return Views(self._writer.snapshot, self._health, time.time(), self._grafana, hide)
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        self._require_state()
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         compress = gzip_accepted(request.headers.get("Accept-Encoding", ""))
 
         def body() -> bytes:
-            openmetrics = "openmetrics" in content_type
-            parts = scraper.scrape(writer.snapshot, health, time.time(), openmetrics=openmetrics)
-            parts.append(encode(process_metrics))  # this ends with OpenMetrics' closing line
+            parts = self._scraper.scrape(
+                self._writer.snapshot,
+                self._health,
+                time.time(),
+                openmetrics="openmetrics" in content_type,
+            )
+            parts.append(encode(self._process_metrics))  # this has OpenMetrics' closing line
             return _gzip(parts) if compress else b"".join(parts)
 
         headers = {"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"}
@@ -39,20 +102,67 @@ def make_app(writer: Writer, health: Health, scraper: Scraper) -> web.Applicatio
             headers["Content-Encoding"] = "gzip"
         return web.Response(body=await asyncio.to_thread(body), headers=headers)
 
-    async def healthy(request: web.Request) -> web.Response:
+    async def _healthy(self, request: web.Request) -> web.Response:
         # A failing source is no reason to restart the agent, so the status stays 200.
-        lines = [f"{name} is failing\n" for name in health.faults()]
+        lines = [f"{name} is failing\n" for name in self._health.faults()]
         return web.Response(text="".join(["healthy\n", *lines]))
 
-    async def ready(request: web.Request) -> web.Response:
-        require_state()
+    async def _ready(self, request: web.Request) -> web.Response:
+        self._require_state()
         return web.Response(text="ready\n")
 
-    app = web.Application()
-    app.add_routes(
-        [web.get("/metrics", metrics), web.get("/-/healthy", healthy), web.get("/-/ready", ready)]
-    )
-    return app
+    async def _overview(self, request: web.Request) -> web.Response:
+        views = self._views()
+        try:
+            query = Query.parse(request.query)
+        except QueryError as error:
+            return _html(pages.problem_page("./", "Bad filter", str(error), iso(views.now)), 400)
+        return _html(
+            await asyncio.to_thread(
+                lambda: pages.overview_page(views.status(), views.jobs(query), query)
+            )
+        )
+
+    async def _job_page(self, request: web.Request) -> web.Response:
+        views = self._views()
+        job = await asyncio.to_thread(views.job, **request.match_info)
+        if job is None:
+            return _html(
+                pages.problem_page("../../", "Not found", _NO_SUCH_JOB, iso(views.now)), 404
+            )
+        return _html(await asyncio.to_thread(pages.job_page, job))
+
+    async def _api_jobs(self, request: web.Request) -> web.Response:
+        try:
+            return _json(await asyncio.to_thread(self._views().jobs, Query.parse(request.query)))
+        except QueryError as error:
+            return _json({"error": str(error)}, 400)
+
+    async def _api_job(self, request: web.Request) -> web.Response:
+        job = await asyncio.to_thread(self._views().job, **request.match_info)
+        return _json({"error": _NO_SUCH_JOB}, 404) if job is None else _json(job)
+
+    async def _api_status(self, request: web.Request) -> web.Response:
+        return _json(await asyncio.to_thread(self._views().status))
+
+    async def _static_file(self, request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+        if name not in self._static:
+            raise web.HTTPNotFound
+        return web.Response(body=self._static[name], content_type=_STATIC_TYPES[name])
+
+
+async def _add_slash(request: web.Request) -> web.Response:
+    raise web.HTTPPermanentRedirect(request.path + "/")
+
+
+def _html(page: str, status: int = 200) -> web.Response:
+    body = page.encode(errors="replace")
+    return web.Response(body=body, status=status, content_type="text/html", charset="utf-8")
+
+
+def _json(document: Document, status: int = 200) -> web.Response:
+    return web.Response(body=orjson.dumps(document), status=status, content_type="application/json")
 
 
 def _gzip(parts: Iterable[bytes]) -> bytes:

@@ -1,33 +1,46 @@
 """Jobs as JSON. Times are RFC 3339 in UTC, and null means "not known"."""
 
 import math
+from typing import Any
 
 from msgspec.structs import asdict
 from prometheus_client.utils import floatToGoString
 
 from agent.model.inventory import Inventory
 from agent.model.job import Job, Phase, SubJob
-from agent.model.journal import Journal
 from agent.model.observations import Checkpoint, Notice, Progress, Restart, Usage
 from agent.model.states import State
 from agent.model.values import iso
+from agent.tracking.spans import extent_of
 
-Document = dict[str, object]
+Document = dict[str, Any]
+
+# Everything that can quote a job's own output, by the field that holds it.
+_LOG_TEXT = {
+    "failure": "message",
+    "notices": "text",
+    "restarts": "note",
+    "run_restarts": "note",
+    "sub_phases": "note",
+}
 
 
-def _time(at: float | None) -> str | None:
+def time_text(at: float | None) -> str | None:
     return None if at is None else iso(at)
 
 
-def job_document(job: Job) -> Document:
-    facts = job.facts
+def job_summary(job: Job) -> Document:
+    facts, training = job.facts, job.journal.training
     failure = facts.failure if job.state is State.FAILED else None
+    extent = extent_of(job)
     return {
         "source": job.source,
         "platform": job.platform,
         "job_id": job.job_id,
         "kind": job.kind,
         "state": job.state,
+        "active": job.active,
+        "final": job.final,
         "platform_state": facts.platform_state,
         "name": facts.name,
         "user": facts.user,
@@ -42,56 +55,70 @@ def job_document(job: Job) -> Document:
         "trace_id": job.trace_id,
         "compile_job_id": job.relation.compile_job_id if job.relation else None,
         "correlation_method": job.relation.method if job.relation else None,
-        "submitted_at": _time(job.submitted_at),
-        "started_at": _time(job.started_at),
-        "ended_at": _time(job.ended_at),
-        "last_progress_at": _time(job.last_progress_at),
-        "last_error_at": _time(job.last_error_at),
-        "stuck_at": _time(job.stuck_at),
+        "submitted_at": time_text(job.submitted_at),
+        "started_at": time_text(job.started_at),
+        "ended_at": time_text(job.ended_at),
+        "first_activity_at": time_text(extent[0] if extent else None),
+        "last_activity_at": time_text(job.last_activity_at),
+        "last_progress_at": time_text(job.last_progress_at),
+        "last_error_at": time_text(job.last_error_at),
+        "stuck_at": time_text(job.stuck_at),
         "phases": [_phase(phase) for phase in job.phases],
+        "step": training[-1].step if training else None,
+        "loss": _spelt(training[-1].loss) if training else None,
         "diagnosis": job.diagnosis
         and {
             "reason": job.diagnosis.reason,
             "evidence": job.diagnosis.evidence,
             "blocked_by": job.diagnosis.blocked_by,
         },
-        "times_out_at": _time(job.times_out_at),
+        "failure": failure and asdict(failure),
         "end_note": facts.end_note if job.final else None,
+    }
+
+
+def job_document(job: Job) -> Document:
+    facts, journal, estimate = job.facts, job.journal, job.estimated_end
+    return job_summary(job) | {
         "nodes": facts.nodes,
         "priority": facts.priority,
         "queue_position": facts.queue_position if job.state is State.PENDING else None,
         "cache_hit": facts.cache_hit,
-        **_journal(job.journal),
-        "failure": failure
-        and {
-            "reason": failure.reason,
-            "message": failure.message,
-            "exit_code": failure.exit_code,
-            "node": failure.node,
-        },
+        "times_out_at": time_text(job.times_out_at),
+        "estimated_end_at": time_text(estimate.at if estimate else None),
+        "estimated_end_is_lower_bound": estimate.is_lower_bound if estimate else None,
+        "transitions": [
+            {"at": iso(t.at), "state": t.state, "attempt": t.attempt, "observed": t.observed}
+            for t in job.transitions
+        ],
+        "sub_phases": [
+            {"name": i.name, "start": iso(i.start), "end": time_text(i.end), "note": i.note}
+            for i in journal.intervals
+        ],
+        "restarts": [entry(restart) for restart in journal.restarts],
+        "checkpoints": [entry(checkpoint) for checkpoint in journal.checkpoints],
+        "training": [entry(point) for point in journal.training],
+        "evaluation": [entry(point) for point in journal.evaluation],
+        "usage": [entry(usage) for usage in journal.usage],
+        "notices": [entry(notice) for notice in journal.notices],
         "sub_jobs": [_sub_job(sub_job) for sub_job in job.sub_jobs.values()],
         "details": dict(sorted(facts.details.items())),
         "links": dict(sorted(facts.links.items())),
     }
 
 
-def _journal(journal: Journal) -> Document:
-    return {
-        "sub_phases": [
-            {"name": i.name, "start": _time(i.start), "end": _time(i.end), "note": i.note}
-            for i in journal.intervals
-        ],
-        "restarts": [_entry(restart) for restart in journal.restarts],
-        "checkpoints": [_entry(checkpoint) for checkpoint in journal.checkpoints],
-        "training": [_entry(point) for point in journal.training],
-        "evaluation": [_entry(point) for point in journal.evaluation],
-        "usage": [_entry(usage) for usage in journal.usage],
-        "notices": [_entry(notice) for notice in journal.notices],
-    }
+def without_log_text(document: Document) -> Document:
+    hidden = dict(document)
+    for field, text in _LOG_TEXT.items():
+        if isinstance(value := document.get(field), list):
+            hidden[field] = [item | {text: None} for item in value]
+        elif value:
+            hidden[field] = value | {text: None}
+    return hidden
 
 
-def _entry(entry: Restart | Checkpoint | Progress | Usage | Notice) -> Document:
-    fields = asdict(entry) | {"at": _time(entry.at)}
+def entry(item: Restart | Checkpoint | Progress | Usage | Notice) -> Document:
+    fields = asdict(item) | {"at": time_text(item.at)}
     return {k: _spelt(v) for k, v in fields.items() if k not in ("job_id", "evaluation")}
 
 
@@ -114,8 +141,8 @@ def _phase(phase: Phase) -> Document:
     return {
         "phase": phase.name,
         "attempt": phase.attempt,
-        "start": _time(phase.start),
-        "end": _time(phase.end),
+        "start": time_text(phase.start),
+        "end": time_text(phase.end),
         "seconds": None if phase.end is None else round(phase.end - phase.start, 6),
         "observed": phase.observed,
     }

@@ -1,17 +1,62 @@
-"""Links from a job to Grafana."""
+"""Links from a job to its page, its Grafana dashboard and its trace."""
 
+from urllib.parse import quote, urlencode
+
+import orjson
+
+from agent.model.job import Job
 from agent.readers.http import parse_url
 from agent.seam.settings import Section, SettingsError, Text
+from agent.tracking.spans import extent_of
+
+_MARGIN_SECONDS = 600  # so that the start and the ending both show
 
 
 class GrafanaSettings(Section, frozen=True, kw_only=True):
     url: Text | None = None
     datasource: Text | None = None  # the UID of the Prometheus data source
     trace_datasource: Text | None = None  # the UID of the Tempo or Jaeger data source
+    trace_url: Text | None = None  # another trace viewer, with {trace_id} in it
 
     def __post_init__(self) -> None:
         try:
-            if self.url:
-                parse_url(self.url, "`url`")
+            for name in ("url", "trace_url"):
+                if value := getattr(self, name):
+                    parse_url(value, f"`{name}`")
         except SettingsError as error:
             raise ValueError(str(error)) from error
+        if self.trace_url and "{trace_id}" not in self.trace_url:
+            raise ValueError("`trace_url` must hold {trace_id}")
+
+
+def page_path(source: str, job_id: str) -> str:
+    """Give the job's page, relative to the daemon's root."""
+    return f"jobs/{quote(source, safe='')}/{quote(job_id, safe='')}"
+
+
+def _time_range(job: Job) -> dict[str, str]:
+    start = (extent_of(job) or (job.changed_at,))[0] - _MARGIN_SECONDS
+    # The ending reached Prometheus when we learned of it, which may be well after it happened.
+    end = f"{(job.changed_at + _MARGIN_SECONDS) * 1000:.0f}" if job.final else "now"
+    return {"from": f"{start * 1000:.0f}", "to": end}
+
+
+def dashboard_link(job: Job, grafana: GrafanaSettings) -> str | None:
+    if grafana.url is None:
+        return None
+    query = {"var-source": job.source, "var-job_id": job.job_id, **_time_range(job)}
+    return f"{grafana.url.rstrip('/')}/d/traintrace-job?{urlencode(query, quote_via=quote)}"
+
+
+def trace_link(job: Job, grafana: GrafanaSettings) -> str | None:
+    if grafana.trace_url:
+        return grafana.trace_url.replace("{trace_id}", job.trace_id)
+    if grafana.url is None or grafana.trace_datasource is None:
+        return None
+    pane = {
+        "datasource": grafana.trace_datasource,
+        "queries": [{"refId": "A", "query": job.trace_id}],
+        "range": _time_range(job),
+    }
+    query = {"schemaVersion": "1", "panes": orjson.dumps({"trace": pane}).decode()}
+    return f"{grafana.url.rstrip('/')}/explore?{urlencode(query, quote_via=quote)}"

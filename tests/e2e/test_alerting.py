@@ -66,6 +66,7 @@ def test_a_team_hears_of_its_stuck_job_and_of_its_start(daemon, cluster, tmp_pat
             "to": ["now"],
         }
         assert text["job_url"] == f"{daemon.url}/jobs/cerebras/{stuck.id}"
+        assert b"Stuck pending" in daemon.get(text["job_url"].removeprefix(daemon.url)).body
 
         cluster.start(stuck)
 

@@ -42,11 +42,11 @@ def test_a_wrong_key_or_value_gets_one_line_that_names_it(toml, named, tmp_path)
 def test_flags_make_sources_named_after_their_platforms():
     config = load_config(None, Flags(watch=["a"], csctl="csctl -n 'my team'", interval="1m30s"))
 
-    cerebras, cortex = config.sources
+    cerebras, cortex = config.open_sources()
     assert (cerebras.name, cortex.name) == ("cerebras", "cortex")
     assert cerebras.settings.csctl == ("csctl", "-n", "my team")
     assert (cortex.settings.watch, cortex.settings.interval) == (("a",), 90)
-    assert (config.host, config.port) == ("127.0.0.1", 10464)
+    assert str(config.listen) == "127.0.0.1:10464"
 
 
 def test_flags_win_over_the_file_and_add_to_its_sources(tmp_path):
@@ -55,8 +55,8 @@ def test_flags_win_over_the_file_and_add_to_its_sources(tmp_path):
 
     config = load_config(path, Flags(watch=["more"], listen="[::1]:2"))
 
-    assert (config.host, config.port) == ("::1", 2)
-    assert config.sources[0].settings.watch == ("runs", "more")
+    assert (config.listen.host, config.listen.port) == ("::1", 2)
+    assert config.source_settings[0].watch == ("runs", "more")
 
 
 def test_any_text_may_name_a_systemd_credential(tmp_path, monkeypatch):
@@ -69,7 +69,7 @@ def test_any_text_may_name_a_systemd_credential(tmp_path, monkeypatch):
 
     config = load_config(path, Flags())
 
-    assert config.sources[0].settings.csctl == ("csctl", "--csconfig=/run/c/cs", "$HOME/x")
+    assert config.source_settings[0].csctl == ("csctl", "--csconfig=/run/c/cs", "$HOME/x")
     assert config.settings.otlp.headers_file == "/run/c/otlp-headers"
 
     monkeypatch.delenv("CREDENTIALS_DIRECTORY")

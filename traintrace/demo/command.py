@@ -107,7 +107,9 @@ async def _show(scenario: Scenario, log: Path, otlp_endpoint: str | None) -> Non
     async with aiohttp.ClientSession() as session:
         url = await _wait_until_ready(session, log)
         _say(
+            f"\n  Pages    {url}/"
             f"\n  Metrics  {url}/metrics"
+            f"\n  Ask      {sys.executable} -m traintrace jobs --url {url}"
             f"\n  Traces   {otlp_endpoint or 'not sent; pass --otlp-endpoint URL to send them'}"
             f"\n  Folder   {log.parent} (job files, config and daemon log; removed on exit)"
             "\n\nWhat the daemon's /metrics says, one line per change. Ctrl-C stops."

@@ -30,7 +30,7 @@ from exporters.web.documents import Document, inventory_document, job_document
 from traintrace.config import Flags, load_config
 from traintrace.scan import Format
 from traintrace.scan.reading import Scan, scan_paths
-from traintrace.tables import print_scan_tables
+from traintrace.tables import print_json, print_scan_tables
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def run_scan(paths: Sequence[str], format_: Format, otlp_endpoint: str | None) -
     with tempfile.TemporaryDirectory() as spool, _progress_bar() as on_progress:
         scan = scan_paths(
             [_as_file(path, spool) for path in paths],
-            config.sources,
+            config.open_sources(),
             tracing=receiver is not None or format_ is Format.OTLP_JSON,
             # A span that is sent may not be sent again with other content.
             close_open_jobs=receiver is None,
@@ -134,13 +134,12 @@ def _inventory(scan: Scan) -> dict[str, list[Document]]:
 
 
 def _print(scan: Scan, spans: Sequence[Span], format_: Format) -> None:
-    indented = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
     snapshot = scan.engine.snapshot
     match format_:
         case Format.TABLE:
             print_scan_tables([job_document(job) for job in _jobs(scan)], _inventory(scan))
         case Format.JSON:
-            sys.stdout.buffer.write(orjson.dumps(_document(scan), option=indented))
+            print_json(_document(scan))
         case Format.OTLP_JSON:
             sys.stdout.buffer.write(orjson.dumps(to_json(spans), option=orjson.OPT_APPEND_NEWLINE))
         case Format.PROMETHEUS:

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 import re
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -240,4 +241,11 @@ def describe_failure(output: Output) -> str:
 
 
 def make_download_poller(download: DownloadSettings, config_file: str | Path | None) -> Poller:
-    return Poller("downloads", _Downloader(download, config_file).poll, interval=10, timeout=600)
+    async def find_program(context: PollContext) -> Batch:
+        program = download.command if isinstance(download.command, str) else download.command[0]
+        if shutil.which(program) is None:
+            raise PollError(f"cannot run {program}: no such program")
+        return Batch()
+
+    poll = _Downloader(download, config_file).poll
+    return Poller("downloads", poll, interval=10, timeout=600, trial=find_program)

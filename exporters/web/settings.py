@@ -1,0 +1,16 @@
+"""Who may see the pages and the API, and how much they show."""
+
+from agent.seam.settings import Section, Text
+
+
+class WebSettings(Section, frozen=True, kw_only=True):
+    metrics_listen: Text | None = None  # a second listener, with metrics and health checks only
+    tls_cert_file: Text | None = None
+    tls_key_file: Text | None = None
+    bearer_token_file: Text | None = None
+    basic_auth_file: Text | None = None  # one `user:password` per line
+    hide_log_text: bool = False
+
+    def __post_init__(self) -> None:
+        if self.tls_key_file and not self.tls_cert_file:
+            raise ValueError("`tls_key_file` needs `tls_cert_file`")

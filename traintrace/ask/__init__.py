@@ -1,0 +1,1 @@
+"""`traintrace jobs` and `traintrace why`, which ask a running daemon."""

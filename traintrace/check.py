@@ -1,0 +1,197 @@
+"""`traintrace check`: tries everything that the daemon would use, and changes nothing."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from agent.engine import Engine
+from agent.model.observations import Batch
+from agent.model.values import brief_duration, text
+from agent.readers.discovery import Walker, root_of
+from agent.readers.http import new_session
+from agent.readers.lanes import Lane
+from agent.seam.collectors import JOBS_COLLECTOR, PollContext, PollError, UnavailableError
+from agent.seam.settings import SettingsError
+from agent.seam.source import Schedule, Source
+from agent.store import database
+from agent.store.store import Store
+from agent.tracking.state import Policy
+from exporters.otlp.sender import send
+from exporters.otlp.settings import find_receiver
+from exporters.web import access
+from traintrace.config import Config, open_source, source_name
+from traintrace.listening import exposure
+
+_STYLES = {"ok": "green", "note": "yellow", "FAULT": "bold red"}
+# The first of these whose words are in a poll's fault says how to mend it.
+_FIXES = (
+    ("cannot run", "Install the program, or give its full path."),
+    ("multiple namespaces", "Add --namespace NAME to the command."),
+    ("certificate", "Name the issuer's certificate in `ca_file`."),
+    ("cannot connect", "Check the address, and HTTPS_PROXY if this machine needs a proxy."),
+    ("no answer within", "Raise `timeout` if the platform is just slow."),
+    ("401", "Renew the credential, and check that it may be used from this machine."),
+    ("", "Try the platform's own client as this user, with the same settings."),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    verdict: str  # a key of _STYLES
+    subject: str
+    found: str
+    fix: str = ""
+
+
+async def run_check(config: Config) -> int:
+    console, faults = Console(soft_wrap=True), 0
+    async for finding in _findings(config):
+        faults += finding.verdict == "FAULT"
+        line = text(f"{finding.subject}: {finding.found}", 2000) or ""
+        console.print(Text.assemble((f"{finding.verdict:<6}", _STYLES[finding.verdict]), line))
+        if finding.fix:
+            console.print(Text(f"      {finding.fix}"))
+    print(f"\n{_counted(faults, 'fault')} found." if faults else "\nEverything works.")
+    return int(bool(faults))
+
+
+async def _findings(config: Config) -> AsyncIterator[Finding]:
+    yield Finding("ok", "config", _counted(len(config.source_settings), "source"))
+    yield _check_state(config.state_dir)
+    yield _check_listener(config)
+    for settings in config.source_settings:
+        try:
+            source = open_source(settings)
+        except SettingsError as error:
+            yield Finding("FAULT", source_name(settings), str(error), "Mend this setting or file.")
+            continue
+        for watched in source.settings.watched:
+            yield await _check_path(source, watched)
+        async for finding in _check_pollers(source):
+            yield finding
+    yield await _check_receiver(config)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _check_state(directory: Path) -> Finding:
+    nearest = next(
+        path
+        for path in (directory.absolute(), *directory.absolute().parents)
+        if os.path.exists(path)
+    )
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return Finding("ok", "state", f"{directory} can be written")
+    fix = "Set `state_dir` to a folder that this user may write."
+    return Finding("FAULT", "state", f"{nearest} is not a folder that can be written", fix)
+
+
+def _check_listener(config: Config) -> Finding:
+    web = config.settings.web
+    try:
+        encrypts, authenticates = bool(access.server_tls(web)), bool(access.authorizations(web))
+    except SettingsError as error:
+        return Finding("FAULT", "listener", str(error), "Mend this file, or its permissions.")
+    for address in filter(None, (config.listen, config.metrics_listen)):
+        if lacking := exposure(address, encrypts=encrypts, authenticates=authenticates):
+            found = f"{address} is beyond loopback, with no {lacking}"
+            return Finding("note", "listener", found, "See the [web] settings.")
+    return Finding("ok", "listener", str(config.listen))
+
+
+async def _check_path(source: Source, watched: str) -> Finding:
+    subject = f"{source.name}: {watched}"
+    try:
+        async with asyncio.timeout(source.settings.timeout):
+            files, unreadable = await Lane(watched).run(partial(_survey, source, watched))
+    except TimeoutError:
+        found = f"no answer within {brief_duration(source.settings.timeout)}"
+        return Finding("FAULT", subject, found, "Check the mount, or watch a smaller tree.")
+    except OSError as error:
+        fix = "Correct the path, or let this user read it."
+        return Finding("FAULT", subject, error.strerror or str(error), fix)
+    if unreadable:
+        found = f"{_counted(len(unreadable), 'path')} cannot be read, such as {unreadable[0]}"
+        return Finding("FAULT", subject, found, "Grant read access with a group or an ACL.")
+    if not files:
+        names = ", ".join(_file_names(source))
+        return Finding("note", subject, f"holds none of {names} yet")
+    return Finding("ok", subject, _counted(files, "file"))
+
+
+def _file_names(source: Source) -> list[str]:
+    return [name for format_ in source.platform.formats for name in format_.file_names]
+
+
+def _survey(source: Source, watched: str) -> tuple[int, list[str]]:
+    found = Walker(root_of(watched), _file_names(source)).walk()
+    closed = [path for path in found.files if os.path.exists(path) and not os.access(path, os.R_OK)]
+    return len(found.files), sorted([*found.unreadable, *closed])
+
+
+async def _check_pollers(source: Source) -> AsyncIterator[Finding]:
+    # Jobs go first, so that the other collectors have some to ask about.
+    schedules = sorted(source.schedules, key=lambda s: s.poller.name != JOBS_COLLECTOR)
+    engine = Engine(Store(database.connect(None), 0), [source], Policy(), time.time())
+    for schedule in schedules:
+        finding = await _try_poll(source, schedule, engine)
+        yield finding
+        if finding.verdict == "FAULT" and schedule.poller.name == JOBS_COLLECTOR:
+            return  # the rest would fail alike, and refused logins can lock a key
+
+
+async def _try_poll(source: Source, schedule: Schedule, engine: Engine) -> Finding:
+    poller, now = schedule.poller, time.time()
+    subject = f"{source.name}: {poller.name}"
+    context = PollContext(now, engine.snapshot.sources[source.name].jobs, {})
+    try:
+        async with asyncio.timeout(schedule.timeout):
+            batch = await (poller.trial or poller.poll)(context)
+    except TimeoutError:
+        fault = f"no answer within {brief_duration(schedule.timeout)}"
+    except PollError as error:
+        if isinstance(error, UnavailableError) and poller.name != JOBS_COLLECTOR:
+            return Finding("note", subject, f"not available, and will be left out: {error}")
+        fault = str(error)
+    else:
+        engine.apply(source.name, batch, now)
+        about_jobs = poller.name == JOBS_COLLECTOR
+        return Finding("ok", subject, ", ".join(_contents(batch, about_jobs)) or "no fault")
+    return Finding("FAULT", subject, fault, next(fix for words, fix in _FIXES if words in fault))
+
+
+def _contents(batch: Batch, about_jobs: bool) -> Iterator[str]:
+    if batch.observations or about_jobs:
+        yield _counted(len({seen.job_id for seen in batch.observations}), "job")
+    for inventory in batch.inventories:
+        for part in inventory.__struct_fields__:
+            items: Sequence[object] | None = getattr(inventory, part)
+            if items is not None:
+                yield _counted(len(items), part.removesuffix("s").replace("_", " "))
+
+
+async def _check_receiver(config: Config) -> Finding:
+    try:
+        receiver = find_receiver(config.settings.otlp, os.environ)
+    except SettingsError as error:
+        return Finding("FAULT", "traces", str(error), "Mend this setting or file.")
+    if receiver is None:
+        return Finding("note", "traces", "no OTLP endpoint is set, so none will be sent")
+    async with new_session() as session:
+        outcome = await send(session, receiver, [])
+    where = f"{receiver.url.host}:{receiver.url.port}"
+    if outcome.fault is None:
+        return Finding("ok", "traces", f"{where} accepted an empty request")
+    fix = "It must speak OTLP over HTTP, usually on port 4318. Check the headers and `ca_file` too."
+    return Finding(
+        "FAULT", "traces", outcome.fault.removesuffix(", so spans are being dropped"), fix
+    )

@@ -1,0 +1,80 @@
+"""Opens the daemon's listeners."""
+
+import contextlib
+import errno
+import logging
+import os
+import socket
+import ssl
+import stat
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from agent.readers.http import is_loopback
+from traintrace.addresses import Address, TcpAddress, UnixAddress
+
+log = logging.getLogger(__name__)
+
+
+class StartError(Exception):
+    """The daemon cannot start. The message is one line that says why."""
+
+
+@contextlib.asynccontextmanager
+async def listening(
+    app: web.Application,
+    address: Address,
+    *,
+    tls: ssl.SSLContext | None,
+    authenticates: bool,
+    announcement: str,
+) -> AsyncIterator[None]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2.0)
+    async with contextlib.AsyncExitStack() as stack:
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        try:
+            if isinstance(address, UnixAddress):
+                await web.SockSite(runner, _private_socket(address.path, stack)).start()
+                log.info("%s %s", announcement, address)
+            else:
+                await web.TCPSite(runner, address.host, address.port, ssl_context=tls).start()
+                bound = TcpAddress(*runner.addresses[0][:2])
+                log.info("%s %s://%s", announcement, "https" if tls else "http", bound)
+                _warn_if_exposed(bound, encrypts=tls is not None, authenticates=authenticates)
+        except OSError as error:
+            known = error.errno and error.errno > 0
+            cause = os.strerror(error.errno or 0) if known else error.strerror or str(error)
+            raise StartError(f"cannot listen on {address}: {cause}") from error
+        yield
+
+
+def _warn_if_exposed(address: TcpAddress, *, encrypts: bool, authenticates: bool) -> None:
+    if lacking := exposure(address, encrypts=encrypts, authenticates=authenticates):
+        log.warning("%s is beyond loopback, with no %s: see the [web] settings", address, lacking)
+
+
+def exposure(address: Address, *, encrypts: bool, authenticates: bool) -> str:
+    """Name the protections that an address needs and lacks."""
+    if isinstance(address, UnixAddress) or is_loopback(address.host):
+        return ""
+    return " or ".join(["TLS"] * (not encrypts) + ["authentication"] * (not authenticates))
+
+
+def _private_socket(path: str, stack: contextlib.AsyncExitStack) -> socket.socket:
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        # A killed daemon leaves its socket behind. Anything else there is not ours to remove.
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)
+    server = stack.enter_context(socket.socket(socket.AF_UNIX))
+    server.bind(path)
+    os.chmod(path, 0o600)  # before it listens, so nobody else can have connected
+    stack.callback(_remove, path)
+    return server
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
