@@ -37,6 +37,11 @@ def diagnose(jobs: Collection[Job], pools: Sequence[Pool]) -> dict[str, Diagnosi
     return diagnoses
 
 
+def quotation(wait: Wait) -> str:
+    """Give the sentence of evidence that quotes the platform, which may speak through a log."""
+    return f"The platform says: {wait.words.rstrip('.')}." if wait.words else ""
+
+
 def _turn(job: Job) -> tuple[float, float, str]:
     priority = math.inf if job.facts.priority is None else job.facts.priority
     return priority, job.submitted_at or math.inf, job.job_id
@@ -64,6 +69,10 @@ def _diagnose(
     wait = job.facts.wait or Wait()
     if job.kind in _WITHOUT_ACCELERATORS:
         ours = _by_slots(job, holders, ahead)
+    elif pool is None and (count := job.facts.queue_position):
+        ours = Diagnosis(Reason.CAPACITY, f"It is behind {_counted(count, 'other job')}.")
+    elif job.facts.accelerators == 0:
+        ours = Diagnosis(Reason.UNKNOWN, "It asks for no accelerators.")
     elif pool is None:
         ours = Diagnosis(Reason.UNKNOWN, "There are no fresh capacity figures for it.", blind=True)
     else:
@@ -72,7 +81,7 @@ def _diagnose(
     reason = wait.reason
     if reason is None and wait.blocked_by:
         reason = Reason.CONCURRENCY_LIMIT if job.kind in _WITHOUT_ACCELERATORS else Reason.CAPACITY
-    said = f"The platform says: {wait.words.rstrip('.')}." if wait.words else ""
+    said = quotation(wait)
     # "Too large ever to start" sharpens a platform's "no room"; it does not contradict it.
     if reason in (None, ours.reason) or ours.reason is Reason.UNSCHEDULABLE:
         blockers = wait.blocked_by or ours.blocked_by

@@ -42,8 +42,11 @@ def _stalled_since(waits: Sequence[tuple[float, Job]], jobs: Sequence[Job]) -> f
     """A queue behind a job that is working has not stopped, however long that job takes."""
     holders = [job for job in jobs if job.active and job.state is not State.PENDING]
     excused = _NOT_QUEUEING if holders else _NOT_QUEUEING + _BEHIND_OTHERS  # those we cannot see
+    # A client's files alone, with no reason in them, show nothing of what is ahead of the job.
     starts = [
-        start for start, job in waits if not job.standing or job.standing.reason not in excused
+        start
+        for start, job in waits
+        if (job.standing.reason not in excused if job.standing else job.confirmed)
     ]
     return max(
         min(starts, default=math.inf),

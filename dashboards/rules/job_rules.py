@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dashboards.rules.promql import (
     AGENT,
     JOB,
-    LAST_SUCCESS,
     STUCK_AT,
     Series,
     duration,
@@ -125,8 +124,7 @@ def _pending_for(series: Series, reason: str, after: float, clock: str | None = 
 
 
 def _no_progress(series: Series) -> str:
-    # Progress is read from files, so a file pass that has stopped must stop the clock too.
-    clock = within(f"min by ({AGENT})", series.last(LAST_SUCCESS, 'collector=~"jobs|files"'))
+    clock = series.progress_read()
     held = within(f"max by ({JOB})", series.last("training_job_accelerators"))
     return lines(_overdue(series, "running", clock), f"unless on ({JOB})", f"{held} == 0")
 

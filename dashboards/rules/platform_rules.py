@@ -75,7 +75,7 @@ def _queue_stalled(series: Series, say: Phrases) -> Rule:
         name=name,
         severity=PAGE,
         expression=lines(
-            series.against_own_poll(due, "<=", by="pool, kind"),
+            series.against_own_poll(due, "<=", by="pool, kind", clock=series.progress_read()),
             "and on (source, pool, kind)",
             exists,
         ),

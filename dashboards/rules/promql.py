@@ -53,6 +53,10 @@ class Series:
     def polled(self, by: str = AGENT) -> str:
         return within(f"max by ({by})", self.last(LAST_SUCCESS, JOBS_COLLECTOR))
 
+    def progress_read(self) -> str:
+        """Progress is read from files, so a file pass that has stopped must stop the clock too."""
+        return within(f"min by ({AGENT})", self.last(LAST_SUCCESS, 'collector=~"jobs|files"'))
+
     def believed(self, aggregation: str, *expression: str) -> str:
         """Aggregate over the agents, but for any that another has left behind."""
         lagging = within(

@@ -574,8 +574,8 @@ groups:
           last_over_time(training_queue_stalled_since_timestamp_seconds[1h]) + 1800
         )
         <= on (source, job, instance) group_left ()
-        max by (source, job, instance) (
-          last_over_time(traintrace_collector_last_success_timestamp_seconds{collector="jobs"}[1h])
+        min by (source, job, instance) (
+          last_over_time(traintrace_collector_last_success_timestamp_seconds{collector=~"jobs|files"}[1h])
         )
         unless on (source, job, instance)
         (

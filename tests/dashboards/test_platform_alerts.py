@@ -108,3 +108,8 @@ def test_a_span_backlog_must_last(promtool):
     ]
     labels = {"severity": "warning"}
     promtool.check("TraintraceSpanBacklog", inputs, labels, firing=[17, 49], quiet=[16, 50])
+
+
+def test_a_holder_whose_log_cannot_be_read_has_not_stopped_the_queue(promtool):
+    inputs = [polls(), polls("0+60x5 300x54", "files"), stalled("1200x60")]
+    promtool.check(QUEUE, inputs, quiet=[50, 60])

@@ -61,6 +61,8 @@ def job(rig, job_id, state=State.PENDING, since=T0, **facts):
         ([pool(8, 0)], {"accelerators": 9, "wait": Wait(PendingReason.QUOTA)}, "unschedulable"),
         ([], {"wait": Wait(blocked_by=("other",))}, "capacity"),
         ([], {"accelerators": 1}, "unknown"),
+        ([], {"queue_position": 3}, "capacity"),
+        ([pool(8, 8)], {"accelerators": 0}, "unknown"),
         ([pool(8, 0)], {"kind": None, "accelerator_type": None}, "unknown"),
         ([pool(8, 8), pool(8, 0, name="b")], {"pool": None, "namespace": "ml"}, "capacity"),
         ([pool(8, 0)], {"kind": Kind.COMPILE}, "unknown"),
@@ -152,3 +154,14 @@ def test_compile_time_and_cache_hits_are_counted(rig):
     scrape = rig.scrape()
     assert scrape.value("training_compile_seconds_total", user="ada", cache="hit") == 40
     assert [scrape.value("training_compiles_total", cache=c) for c in ("hit", "miss")] == [1, 0]
+
+
+def test_a_wait_that_only_a_log_tells_of_is_no_stopped_queue():
+    rig = Rig(make_source("cerebras"), now=T0)
+    rig.observe(
+        JobFacts("j", Origin.LOG, T0, State.PENDING, kind=Kind.EXECUTE),
+        Transition("j", Origin.LOG, T0, State.PENDING),
+    )
+
+    assert rig.jobs["j"].state is State.PENDING
+    assert rig.scrape().value("training_queue_stalled_since_timestamp_seconds") == math.inf
