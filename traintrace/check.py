@@ -26,6 +26,7 @@ from agent.tracking.state import Policy
 from exporters.otlp.sender import send
 from exporters.otlp.settings import find_receiver
 from exporters.web import access
+from traintrace.addresses import UnixAddress
 from traintrace.config import Config, open_source, source_name
 from traintrace.listening import exposure
 
@@ -83,16 +84,23 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _check_state(directory: Path) -> Finding:
+def _obstacle(directory: Path) -> str | None:
+    """Say what stops this user from making a folder and writing in it."""
     nearest = next(
         path
         for path in (directory.absolute(), *directory.absolute().parents)
         if os.path.exists(path)
     )
     if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-        return Finding("ok", "state", f"{directory} can be written")
-    fix = "Set `state_dir` to a folder that this user may write."
-    return Finding("FAULT", "state", f"{nearest} is not a folder that can be written", fix)
+        return None
+    return f"{nearest} is not a folder that can be written"
+
+
+def _check_state(directory: Path) -> Finding:
+    if obstacle := _obstacle(directory):
+        fix = "Set `state_dir` to a folder that this user may write."
+        return Finding("FAULT", "state", obstacle, fix)
+    return Finding("ok", "state", f"{directory} can be written")
 
 
 def _check_listener(config: Config) -> Finding:
@@ -101,7 +109,12 @@ def _check_listener(config: Config) -> Finding:
         encrypts, authenticates = bool(access.server_tls(web)), bool(access.authorizations(web))
     except SettingsError as error:
         return Finding("FAULT", "listener", str(error), "Mend this file, or its permissions.")
-    for address in filter(None, (config.listen, config.metrics_listen)):
+    addresses = list(filter(None, (config.listen, config.metrics_listen)))
+    for address in addresses:
+        if isinstance(address, UnixAddress) and (obstacle := _obstacle(Path(address.path).parent)):
+            fix = "Put the socket in a folder that this user may write, as unix:PATH."
+            return Finding("FAULT", "listener", f"{address}: {obstacle}", fix)
+    for address in addresses:
         if lacking := exposure(address, encrypts=encrypts, authenticates=authenticates):
             found = f"{address} is beyond loopback, with no {lacking}"
             return Finding("note", "listener", found, "See the [web] settings.")

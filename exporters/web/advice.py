@@ -64,10 +64,11 @@ def next_step(job: Job, attention: Attention | None) -> str | None:
     if attention is Attention.FAILED:
         reason = job.facts.failure.reason if job.facts.failure else FailureReason.UNKNOWN
         return _AFTER_FAILURE.get(reason, "Read the end of the job's own log for the first error.")
+    holds = "It holds accelerators. " if job.facts.accelerators else ""
     if attention is Attention.IDLE:
-        return "It holds accelerators. Check its client and its input pipeline, or cancel it."
+        return f"{holds}Check its client and its input pipeline, or cancel it."
     if attention is Attention.STUCK:
-        return "It holds accelerators. Check its image, its downloads and the nodes' health."
+        return f"{holds}Check its image, its downloads and the nodes' health."
     if job.state is State.UNKNOWN and not job.missing and not job.confirmed:
         return (
             "Only its files tell of it, and they have gone quiet. Polling the platform would tell."

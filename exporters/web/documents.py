@@ -11,6 +11,7 @@ from agent.model.job import Job, Phase, SubJob
 from agent.model.observations import Checkpoint, Notice, Progress, Restart, Usage
 from agent.model.states import State
 from agent.model.values import iso
+from agent.tracking.diagnosis import quotation
 from agent.tracking.spans import extent_of
 
 Document = dict[str, Any]
@@ -22,6 +23,7 @@ _LOG_TEXT = {
     "restarts": "note",
     "run_restarts": "note",
     "sub_phases": "note",
+    "checkpoints": "checkpoint_id",
 }
 
 
@@ -107,13 +109,16 @@ def job_document(job: Job) -> Document:
     }
 
 
-def without_log_text(document: Document) -> Document:
+def without_log_text(document: Document, job: Job) -> Document:
     hidden = dict(document)
     for field, text in _LOG_TEXT.items():
         if isinstance(value := document.get(field), list):
             hidden[field] = [item | {text: None} for item in value]
         elif value:
             hidden[field] = value | {text: None}
+    if job.diagnosis and job.facts.wait and (said := quotation(job.facts.wait)):
+        evidence = job.diagnosis.evidence.replace(said, "The platform's own words are hidden.")
+        hidden["diagnosis"] = document["diagnosis"] | {"evidence": evidence}
     return hidden
 
 

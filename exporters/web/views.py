@@ -10,6 +10,7 @@ from agent.model.states import State
 from agent.model.values import iso
 from agent.runner.health import Health
 from agent.seam.collectors import JOBS_COLLECTOR
+from agent.seam.source import FILES_COLLECTOR
 from agent.tracking.journal import restarts_by_run
 from agent.tracking.state import SourceState
 from exporters.web import documents
@@ -97,11 +98,14 @@ class Views:
         return [job for state in states for job in state.jobs.values()]
 
     def _attention(self, job: Job) -> Attention | None:
-        polled_at = self.snapshot.sources[job.source].record.last_success.get(JOBS_COLLECTOR, 0.0)
+        successes = self.snapshot.sources[job.source].record.last_success
+        polled_at = successes.get(JOBS_COLLECTOR, 0.0)
+        if job.state is State.RUNNING:  # progress is read from files, which can hang on their own
+            polled_at = min(polled_at, successes.get(FILES_COLLECTOR, polled_at))
         return attention_of(job, polled_at)
 
-    def _hiding(self, document: Document) -> Document:
-        return documents.without_log_text(document) if self.hide_log_text else document
+    def _hiding(self, job: Job, document: Document) -> Document:
+        return documents.without_log_text(document, job) if self.hide_log_text else document
 
     def _reading(self, job: Job) -> Document:
         """Give what depends on the time, or on this daemon's settings."""
@@ -117,7 +121,7 @@ class Views:
         }
 
     def _summary(self, job: Job) -> Document:
-        return self._hiding(documents.job_summary(job) | self._reading(job))
+        return self._hiding(job, documents.job_summary(job) | self._reading(job))
 
     def jobs(self, query: Query) -> Document:
         selected = query.select(self._all_jobs(query.source))
@@ -145,6 +149,7 @@ class Views:
         shown.sort(key=lambda other: (other.submitted_at or 0.0, other.job_id))
         blockers = job.diagnosis.blocked_by if job.diagnosis else ()
         return self._hiding(
+            job,
             documents.job_document(job)
             | self._reading(job)
             | {
@@ -155,7 +160,7 @@ class Views:
                 "blocking_jobs": [
                     self._summary(state.jobs[b]) for b in blockers if b in state.jobs
                 ],
-            }
+            },
         )
 
     def status(self) -> Document:

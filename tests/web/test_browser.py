@@ -63,3 +63,20 @@ def test_a_refresh_keeps_the_readers_place_focus_and_typing(daemon, cluster):
         assert link.bounding_box()["y"] == pytest.approx(top, abs=1)
         assert link.evaluate("link => link === document.activeElement")
         assert page.get_by_role("searchbox").input_value() == "half a wo"
+
+
+def test_long_words_stay_inside_the_page(daemon, cluster):
+    run = cluster.new_run("sweep", user="u" * 120, labels={"name": "N" * 200})
+    job = cluster.submit(run, "execute")
+    daemon.start(cerebras_source(cluster))
+    daemon.wait_for_state(job.id, "pending")
+    spills = """() => [document.documentElement, ...document.querySelectorAll(".card")]
+        .some((box) => box.scrollWidth > box.clientWidth)"""
+
+    with browser_page() as page:
+        for path in ("", f"/jobs/cerebras/{job.id}"):
+            page.goto(daemon.url.rstrip("/") + path)
+            assert "u" * 60 in page.content()
+            for width in (1280, 360):
+                page.set_viewport_size({"width": width, "height": 700})
+                assert not page.evaluate(spills), (path, width)

@@ -130,3 +130,15 @@ def test_version_help_and_completion():
         "COMP_CWORD": "1",
     }
     assert traintrace(env=os.environ | asking).stdout.split() == ["why"]
+
+
+def test_check_finds_a_socket_that_cannot_be_made(tmp_path):
+    (tmp_path / "config.toml").write_text(
+        'listen = "unix:config.toml/api.sock"\nstate_dir = "state"\n'
+        '[[sources]]\ntype = "cerebras"\nwatch = ["."]\n'
+    )
+
+    result = traintrace("check", "--config", "config.toml", cwd=tmp_path)
+
+    assert result.returncode == 1
+    assert "FAULT listener: unix:" in result.stdout

@@ -8,6 +8,7 @@ import orjson
 import pytest
 
 from agent.model.observations import (
+    Checkpoint,
     Failure,
     Interval,
     JobFacts,
@@ -15,8 +16,9 @@ from agent.model.observations import (
     Progress,
     Restart,
     Transition,
+    Wait,
 )
-from agent.model.states import FailureReason, Origin, RestartCause, State
+from agent.model.states import FailureReason, Kind, Origin, RestartCause, State
 from agent.runner.health import Health
 from exporters.web.charts import timeline_of
 from exporters.web.links import GrafanaSettings
@@ -65,11 +67,22 @@ def preempted_and_failed(rig, job_id="a/b ü"):
         *(Transition(job_id, Origin.API, T0 + at, State(to), attempt) for at, to, attempt in steps),
         Interval(job_id, "download", T0 + 10, T0 + 20, "SECRET step"),
         Restart(job_id, 1, T0 + 50, RestartCause.PREEMPTED, "SECRET cause"),
+        Checkpoint(job_id, "/SECRET/path", T0 + 75, 1),
         Notice(job_id, T0 + 99, "SECRET line"),
         Progress(job_id, T0 + 70, 1, 2.0),
         Progress(job_id, T0 + 80, 2, math.nan),
     )
     return job_id
+
+
+def stuck_by_its_log(rig):
+    rig.observe(
+        JobFacts("j", Origin.API, T0, State.PENDING),
+        JobFacts("j", Origin.LOG, T0, wait=Wait(words="SECRET wait")),
+        Transition("j", Origin.API, T0 - 7200, State.PENDING),
+        completes="jobs",
+    )
+    return "j"
 
 
 def test_the_timeline_and_the_record_show_every_attempt(rig):
@@ -111,8 +124,9 @@ def test_links_escape_the_id_and_span_the_job(rig):
 
 
 @pytest.mark.parametrize("hide", [False, True])
-def test_the_switch_hides_log_text_everywhere(rig, hide):
-    job_id = preempted_and_failed(rig)
+@pytest.mark.parametrize("story", [preempted_and_failed, stuck_by_its_log])
+def test_the_switch_hides_log_text_everywhere(rig, story, hide):
+    job_id = story(rig)
     seen = views(rig, hide=hide)
     job, listing = seen.job("cerebras", job_id), seen.jobs(Query())
 
@@ -206,3 +220,55 @@ def test_every_field_of_the_api_is_documented(rig):
     fields = keys([seen.job("cerebras", job_id), seen.jobs(Query()), seen.status()])
 
     assert {field for field in fields if f"`{field}`" not in manual} == set()
+
+
+def test_the_page_is_not_clear_until_the_sources_are_read(rig):
+    assert "Nothing is stuck" not in overview(rig)
+    rig.observe(completes="jobs")
+    assert "Nothing is stuck" in overview(rig)
+
+
+def test_a_job_is_not_idle_while_its_log_cannot_be_read(rig):
+    rig.observe(
+        JobFacts("j", Origin.API, T0, State.RUNNING),
+        Transition("j", Origin.API, T0, State.RUNNING),
+        Progress("j", T0, 1, remaining=60),
+        completes="files",
+    )
+    assert "expects to finish" in job_page(views(rig).job("cerebras", "j"))
+    rig.wait(7200)
+
+    rig.observe(completes="jobs")
+    assert views(rig).job("cerebras", "j")["attention"] is None
+    rig.observe(completes="files")
+    job = views(rig).job("cerebras", "j")
+    assert job["attention"] == "idle"
+    assert "expects to finish" not in job_page(job)
+
+
+@pytest.mark.parametrize(("kind", "accelerators"), [(Kind.COMPILE, None), (Kind.EXECUTE, 2)])
+def test_only_a_job_with_accelerators_is_said_to_hold_them(rig, kind, accelerators):
+    rig.observe(
+        JobFacts("j", Origin.API, T0, State.PREPARING, kind=kind, accelerators=accelerators),
+        Transition("j", Origin.API, T0 - 86400, State.PREPARING),
+        completes="jobs",
+    )
+
+    job = views(rig).job("cerebras", "j")
+
+    assert job["attention"] == "stuck"
+    assert ("holds accelerators" in job["next_step"]) == bool(accelerators)
+
+
+def test_a_long_timeline_does_not_bury_the_verdict(rig):
+    rig.observe(
+        *(
+            JobFacts(f"j{n}", Origin.API, T0, State.RUNNING, workflow_id="w", submitted_at=T0 - n)
+            for n in range(45)
+        )
+    )
+
+    page = job_page(views(rig).job("cerebras", "j3"))
+
+    assert page.index('href="#why"') < page.index('id="timeline"')
+    assert "all 45 jobs" in page
