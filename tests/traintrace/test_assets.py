@@ -7,6 +7,7 @@ import socket
 import pytest
 import yaml
 
+from exporters.web.settings import WebSettings
 from tests.support.processes import require_program, run_to_success
 from tests.support.samples import traintrace
 from traintrace.assets import render_assets
@@ -84,6 +85,35 @@ def test_the_target_is_where_the_daemon_listens(listen, target):
     job = scrape_job(render_assets(Settings(listen=listen))["prometheus/traintrace.scrape.yml"])
 
     assert (job["job_name"], job["static_configs"]) == ("traintrace", [{"targets": [target]}])
+
+
+@pytest.mark.parametrize(
+    ("setting", "access"),
+    [
+        ("bearer_token_file", {"authorization": {"credentials_file": "traintrace.token"}}),
+        (
+            "basic_auth_file",
+            {"basic_auth": {"username": "prometheus", "password_file": "traintrace.password"}},
+        ),
+    ],
+)
+def test_the_scrape_job_follows_the_web_settings(tmp_path, setting, access):
+    secret = tmp_path / "secret"
+    secret.write_text("ada:hunter2")
+    web = WebSettings(
+        metrics_listen="127.0.0.1:9464", tls_cert_file="cert.pem", **{setting: str(secret)}
+    )
+
+    assets = render_assets(Settings(listen="unix", web=web))
+
+    assert scrape_job(assets["prometheus/traintrace.scrape.yml"]) == {
+        "job_name": "traintrace",
+        "scrape_interval": "30s",
+        "static_configs": [{"targets": ["127.0.0.1:9464"]}],
+        "scheme": "https",
+        **access,
+    }
+    assert not any("hunter2" in text for text in assets.values())
 
 
 def test_a_matcher_that_gives_no_label_is_pointed_out(tmp_path, caplog):
