@@ -71,3 +71,26 @@ CORTEX_TRAINING = (
 def cortex_training_python() -> Path:
     """An interpreter that can import `cortex_training`, given stubs of torch and safetensors."""
     return _environment("cortex-training", sys.executable, CORTEX_TRAINING)
+
+
+MODELARTS_SDK = (
+    "huaweicloudsdkmodelarts==3.1.219",
+    "huaweicloudsdkcore==3.1.219",
+    "certifi",
+    "charset-normalizer",
+    "defusedxml==0.7.1",
+    "idna",
+    "pyasn1==0.6.3",
+    "pymongo==4.18.2",
+    "PyYAML==6.0.5",
+    "requests==2.34.2",
+    "requests-toolbelt==1.0.0",
+    "simplejson==4.3.0",
+    "six==1.17.0",
+    "urllib3",
+)
+
+
+def modelarts_sdk_python() -> Path:
+    """An interpreter that can import `huaweicloudsdkmodelarts`."""
+    return _environment("modelarts-sdk", sys.executable, MODELARTS_SDK)

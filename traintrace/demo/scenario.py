@@ -9,10 +9,14 @@ from pathlib import Path
 from traintrace.demo.stories import MakeStory
 from traintrace.demo.stories.cerebras import CerebrasStory
 from traintrace.demo.stories.cortex import CortexStory
+from traintrace.demo.stories.flexai import FlexaiStory
+from traintrace.demo.stories.modelarts import ModelArtsStory
 
 STORIES: dict[str, MakeStory] = {
     "cerebras": CerebrasStory,
     "cortex": CortexStory,
+    "flexai": FlexaiStory,
+    "modelarts": ModelArtsStory,
 }
 
 

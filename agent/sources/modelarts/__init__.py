@@ -1,0 +1,7 @@
+"""Huawei ModelArts: its REST API."""
+
+from agent.seam.source import Platform
+from agent.sources.modelarts.pollers import make_pollers
+from agent.sources.modelarts.settings import ModelArtsSettings
+
+PLATFORM = Platform(name="modelarts", settings_type=ModelArtsSettings, make_pollers=make_pollers)

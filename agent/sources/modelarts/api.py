@@ -1,0 +1,231 @@
+"""ModelArts's read routes, behind one gate that all of a source's collectors share."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import asynccontextmanager
+from urllib.parse import quote
+
+import aiohttp
+from yarl import URL
+
+from agent.model import values
+from agent.readers.http import fetch, is_loopback, new_session, parse_url, tls_context
+from agent.readers.jsontext import parse_json
+from agent.seam.collectors import FormatError, PollError
+from agent.seam.settings import SettingsError
+from agent.sources.modelarts.credentials import Key, Token, find_credential, query_string
+from agent.sources.modelarts.errors import ApiError, HoldError
+from agent.sources.modelarts.settings import ModelArtsSettings
+
+JOBS_PER_PAGE = 50
+EVENTS_PER_PAGE = 100
+DEFAULT_WORKSPACE = "0"
+
+# Five bad signatures in a row lock the key for five minutes, for all of its users. So these
+# are the pauses between the only four tries that one key gets.
+_REFUSAL_PAUSES = (360.0, 1800.0, 7200.0)
+_THROTTLED_PAUSE = 10.0
+_WORKSPACES_KEEP_SECONDS = 600.0
+
+
+class Service:
+    """Sends one request at a time, so that a refusal is known before the next is signed."""
+
+    def __init__(self, settings: ModelArtsSettings) -> None:
+        self.settings = settings
+        self._endpoint = parse_url(settings.endpoint, "endpoint")
+        if self._endpoint.scheme != "https" and not is_loopback(self._endpoint.host or ""):
+            raise SettingsError("endpoint: it must be https, since requests carry a credential")
+        ca_file = settings.ca_file and os.path.expanduser(settings.ca_file)
+        self._tls = tls_context("ca_file", ca_file=ca_file)
+        find_credential(settings, os.environ)
+        self._turn = asyncio.Lock()
+        self._next_turn_at = 0.0
+        self._hold = (0.0, "")  # until when, and why
+        self._refusals = 0
+        self._spent_key: Key | None = None
+        self._workspaces: tuple[str, ...] = ()
+        self._workspaces_at = 0.0
+
+    @asynccontextmanager
+    async def open(self, collector: str, now: float) -> AsyncIterator["Api"]:
+        chosen = self.settings.collectors.get(collector)
+        timeout = (chosen and chosen.timeout) or self.settings.timeout
+        try:
+            async with new_session() as session:
+                yield Api(self, session, now, timeout)
+        except FormatError as error:
+            raise PollError(f"the service sent something unexpected: {error}") from error
+
+    async def workspaces(self, api: "Api") -> tuple[str, ...]:
+        if self.settings.workspaces:
+            return self.settings.workspaces
+        if abs(api.now - self._workspaces_at) > _WORKSPACES_KEEP_SECONDS:
+            rows = values.sequence(
+                values.mapping(await offered(api.workspaces())).get("workspaces")
+            )
+            ids = values.texts([values.mapping(row).get("id") for row in rows])
+            self._workspaces, self._workspaces_at = ids or (DEFAULT_WORKSPACE,), api.now
+        return self._workspaces
+
+    async def send(self, api: "Api", target: str, body: bytes, extra: Mapping[str, str]) -> bytes:
+        method = "POST" if body else "GET"
+        url = URL(f"{self._endpoint.origin()}{target}", encoded=True)
+        headers = {"Content-Type": "application/json", "X-Project-Id": self.settings.project_id}
+        async with self._turn:
+            credential = await self._admit(api.now)
+            await asyncio.sleep(self._next_turn_at - time.monotonic())
+            self._next_turn_at = time.monotonic() + 1 / self.settings.requests_per_second
+            reply = await fetch(
+                api.session,
+                method,
+                url,
+                headers=credential.authorize(method, url, {**headers, **extra}, body, time.time()),
+                body=body or None,
+                tls=self._tls,
+                seconds=api.timeout / 4,
+            )
+            if reply.status == 200:
+                self._refusals, self._spent_key = 0, None
+                return reply.body
+            error = ApiError(reply.status, reply.body)
+            if error.unauthenticated:
+                pause = self._count_refusal(credential)
+            elif error.throttled:
+                pause = reply.retry_after or _THROTTLED_PAUSE
+            else:
+                raise error
+            why = f"{error}; all requests pause for {values.brief_duration(pause)}"
+            self._hold = (api.now + pause, why)
+            raise HoldError(why, retry_after=pause)
+
+    async def _admit(self, now: float) -> Key | Token:
+        until, why = self._hold
+        if now < until:
+            raise HoldError(why, retry_after=until - now)
+        try:
+            credential = await asyncio.to_thread(find_credential, self.settings, os.environ)
+        except SettingsError as error:
+            raise HoldError(str(error)) from error
+        if credential == self._spent_key:
+            raise HoldError(
+                "HTTP 401 four times in a row, and a fifth could lock the key: "
+                "replace the key, or mend the cause and restart"
+            )
+        return credential
+
+    def _count_refusal(self, credential: Key | Token) -> float:
+        if isinstance(credential, Key):
+            self._refusals += 1
+            if self._refusals <= len(_REFUSAL_PAUSES):
+                return _REFUSAL_PAUSES[self._refusals - 1]
+            self._spent_key = credential
+        return _REFUSAL_PAUSES[0]
+
+
+class Api:
+    """The requests of one poll."""
+
+    def __init__(
+        self, service: Service, session: aiohttp.ClientSession, now: float, timeout: float
+    ) -> None:
+        self.session = session
+        self.timeout = timeout
+        self._service = service
+        self._project = service.settings.project_id
+        self._began = (now, time.monotonic())
+        self._budget = service.settings.request_budget
+
+    @property
+    def now(self) -> float:
+        return self._began[0] + time.monotonic() - self._began[1]
+
+    def affords(self, requests: int) -> bool:
+        """Whether there is budget, and time, for so many more requests about single jobs."""
+        return requests <= self._budget and self.now - self._began[0] < self.timeout / 2
+
+    async def search(self, workspace: str, page: int, phases: tuple[str, ...] = ()) -> object:
+        body: dict[str, object] = {
+            "offset": page,
+            "limit": JOBS_PER_PAGE,
+            "sort_by": "create_time",
+            "order": "desc",
+            "workspace_id": workspace,
+        }
+        if phases:
+            body["filters"] = [{"key": "phase", "operator": "in", "value": phases}]
+        return await self._call("v2", "training-job-searches", body=json.dumps(body).encode())
+
+    async def job(self, job_id: str) -> object:
+        return await self._about(job_id)
+
+    async def stages(self, job_id: str) -> object:
+        return await self._about(job_id, "stages")
+
+    async def tasks(self, job_id: str) -> object:
+        return await self._about(job_id, "tasks")
+
+    async def metrics(self, job_id: str, task: str) -> object:
+        return await self._about(job_id, "metrics", task)
+
+    async def events(self, job_id: str, window: tuple[float, float] | None = None) -> object:
+        query: dict[str, object] = {"offset": 0, "limit": EVENTS_PER_PAGE, "order": "desc"}
+        if window:
+            query |= {"start_time": int(window[0] * 1000), "end_time": int(window[1] * 1000)}
+        return await self._about(job_id, "events", query=query, headers={"X-Language": "en-us"})
+
+    async def workspaces(self) -> object:
+        return await self._call("v1", "workspaces", query={"filter_accessible": "true"})
+
+    async def pools(self, workspace: str) -> object:
+        return await self._call("v2", "pools", query={"workspaceId": workspace})
+
+    async def pool_metrics(self) -> object:
+        return await self._call("v2", "metrics", "runtime", "pools")
+
+    async def queue(self, pool: str) -> object:
+        return await self._call("v2", "pools", pool, "workloads", query={"status": "Queue"})
+
+    async def training_quotas(self) -> object:
+        return await self._call("v2", "training-quotas")
+
+    async def project_quotas(self) -> object:
+        return await self._call("v1", "quotas")
+
+    async def workspace_quotas(self, workspace: str) -> object:
+        return await self._call("v1", "workspaces", workspace, "quotas")
+
+    async def _about(
+        self,
+        *path: str,
+        query: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> object:
+        self._budget -= 1
+        return await self._call("v2", "training-jobs", *path, query=query, headers=headers)
+
+    async def _call(
+        self,
+        version: str,
+        *path: str,
+        query: Mapping[str, object] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: bytes = b"",
+    ) -> object:
+        target = "".join(f"/{quote(part, safe='')}" for part in (version, self._project, *path))
+        target += f"?{query_string(query)}" if query else ""
+        reply = await self._service.send(self, target, body, headers or {})
+        return await asyncio.to_thread(parse_json, reply)
+
+
+async def offered(request: Awaitable[object]) -> object:
+    """Give the reply, or None where this region or this user lacks the route."""
+    try:
+        return await request
+    except ApiError as error:
+        if error.not_offered:
+            return None
+        raise

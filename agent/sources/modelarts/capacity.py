@@ -1,0 +1,101 @@
+"""Reads dedicated pools, their queues, and quotas."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from agent.model import values
+from agent.model.inventory import Pool
+from agent.sources.modelarts.terms import accelerator_family, dig, public_pool, rows_of
+
+_NOT_A_COUNT = re.compile(r"second|minute|hour|day|duration|time|mem|core|[gm]i?b\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    resource: str
+    limit: float  # infinite for no limit
+    used: float | None
+    unit: str
+
+
+def read_quotas(reply: object) -> list[Quota]:
+    """Read a workspace's quotas, the project's, or those of training jobs."""
+    listed = dig(reply, "quotas")
+    quotas = []
+    for row in values.sequence(dig(listed, "resources") or listed):
+        resource = values.text(dig(row, "resource") or dig(row, "type"))
+        limit = values.number(dig(row, "quota"))
+        used = values.number(values.mapping(row).get("used", dig(row, "used_quota")))
+        if resource and limit is not None:
+            unit = values.text(dig(row, "unit_en")) or ""
+            quotas.append(Quota(resource, math.inf if limit < 0 else limit, used, unit))
+    return quotas
+
+
+def quota_pools(workspace: str, quotas: Sequence[Quota]) -> list[Pool]:
+    """Give the tightest quota on each family of accelerators. It guarantees none of them."""
+    pools = {}
+    for quota in sorted(quotas, key=lambda quota: (quota.used or 0.0) - quota.limit):
+        family = accelerator_family(quota.resource)
+        counts = not _NOT_A_COUNT.search(f"{quota.resource} {quota.unit}")
+        if family and counts and "train" in quota.resource.lower():
+            pools[family] = Pool(public_pool(workspace), family, quota.limit, quota.used)
+    return list(pools.values())
+
+
+def read_broken_shares(reply: object) -> dict[str, float]:
+    """Give each pool's share of nodes that are out of order."""
+    shares = {}
+    for row in rows_of(reply, "items"):
+        wanted = _count_nodes(dig(row, "spec", "resources"))
+        broken = _count_nodes(dig(row, "status", "resources", "abnormal"))
+        if name := values.text(dig(row, "metadata", "name")):
+            shares[name] = min(broken / wanted, 1.0) if wanted else 0.0
+    return shares
+
+
+def _count_nodes(groups: object) -> int:
+    # A list in the API reference, and one object in the SDK.
+    rows = groups if isinstance(groups, list) else [groups]
+    return sum(values.integer(dig(row, "count")) or 0 for row in rows)
+
+
+def read_pools(reply: object, broken_shares: Mapping[str, float]) -> Iterator[Pool]:
+    for row in rows_of(reply, "items"):
+        name = values.text(dig(row, "metadata", "name"))
+        capacity, allocated, available = (
+            _accelerators(dig(row, "table", part, "value"))
+            for part in ("capacity", "allocated", "available")
+        )
+        for family, limit in capacity.items() if name else ():
+            in_use, free = allocated.get(family), available.get(family)
+            if in_use is not None:
+                # Capacity may include broken nodes. Too few free raises no false alarm.
+                working = limit * (1 - broken_shares.get(name or "", 0.0))
+                free = max(min(working - in_use, math.inf if free is None else free), 0.0)
+            yield Pool(name or "", family, limit, in_use, available=free)
+
+
+def _accelerators(amounts: object) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for key, amount in values.mapping(amounts).items():
+        spelt = values.text(amount) or ""
+        count = values.number(spelt.removesuffix("m"))
+        family = None if _NOT_A_COUNT.search(key) else accelerator_family(key)
+        if family and count is not None:
+            totals[family] = totals.get(family, 0.0) + count / (1000 if spelt[-1] == "m" else 1)
+    return totals
+
+
+def read_queue(reply: object) -> dict[str, int]:
+    """Give how many are ahead of each job. That holds whether positions begin at 0 or at 1."""
+    positions = {}
+    for row in rows_of(reply, "items"):
+        job_id = values.text(dig(row, "jobUUID"))
+        position = values.integer(dig(row, "pendingPosition"))
+        if job_id and position is not None and position >= 0:
+            positions[job_id] = position
+    ordered = sorted(positions.values())
+    return {job_id: ordered.index(position) for job_id, position in positions.items()}

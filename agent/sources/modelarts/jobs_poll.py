@@ -1,0 +1,220 @@
+"""Lists the jobs, and reads as many of them closely as the request budget allows."""
+
+from collections import Counter
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
+
+from agent.model import values
+from agent.model.observations import Batch, JobMissing, Observation, Rejection
+from agent.model.states import FINAL, RejectReason
+from agent.readers.http import TransportError
+from agent.seam.collectors import JOBS_COLLECTOR, FormatError, PollContext
+from agent.sources.modelarts.api import EVENTS_PER_PAGE, JOBS_PER_PAGE, Api, Service, offered
+from agent.sources.modelarts.errors import ApiError, HoldError
+from agent.sources.modelarts.events import Event, read_events
+from agent.sources.modelarts.jobs import JobRow, read_hosts, read_job
+from agent.sources.modelarts.settings import WHOLE_READING_REQUESTS
+from agent.sources.modelarts.stages import read_stages
+from agent.sources.modelarts.story import Reading, follows_stages, tell, tell_unread
+from agent.sources.modelarts.terms import ACTIVE_PHASES, STATES, dig, rows_of
+
+_CURSOR = "modelarts:listed-through"  # every job created before this has been taken in
+_OVERLAP_SECONDS = 900.0  # the service accepts a clock that is this far off
+_REREAD_SECONDS = 300.0
+_MAX_EVENT_PAGES = 5
+_MAX_TRIES = 3  # then a job does without the route that keeps failing
+_BUDGET_PER_HISTORY_TURN = 12  # so history gets a quarter of a budget that is all in demand
+
+
+@dataclass(frozen=True, slots=True)
+class _Mark:
+    """How a job looked when it was last read."""
+
+    outline: object = None
+    stage_count: int = 0
+    read_at: float = 0.0
+    read_wholly_at: float = 0.0
+
+
+def _outline(row: JobRow | None) -> object:
+    return row and (row.phase, row.facts.state, row.runs)
+
+
+class JobsPoll:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._first_poll_at: float | None = None
+        self._marks: dict[str, _Mark] = {}
+        self._failures: Counter[str] = Counter()
+        self._faults: set[Rejection] = set()
+        self._reported: set[Rejection] = set()
+
+    async def __call__(self, context: PollContext) -> Batch:
+        self._first_poll_at = self._first_poll_at or context.now
+        cursor = values.number(context.cursors.get(_CURSOR, b"").decode())
+        since = cursor or context.now - self._service.settings.history
+        marks, told = dict(self._marks), dict[str, list[Observation]]()
+        async with self._service.open(JOBS_COLLECTOR, context.now) as api:
+            rows = await self._list(api, context, since)
+            queue = self._queue(rows, context)
+            for job_id in queue:
+                if not api.affords(WHOLE_READING_REQUESTS):
+                    break
+                try:
+                    told |= await self._visit(api, job_id, rows.get(job_id), marks, context)
+                except (HoldError, TransportError):
+                    if not told:
+                        raise
+                    break  # what was read is kept, and the next poll meets the fault
+        self._marks = {job_id: marks[job_id] for job_id in queue if job_id in marks}
+
+        batch, through = Batch(), context.now - _OVERLAP_SECONDS
+        for job_id in queue:
+            row = rows.get(job_id)
+            if job_id in told:
+                batch.observations += told[job_id]
+            elif row and row.facts.state in FINAL:
+                # Its end would seal it, so that waits until its stages have been read.
+                through = min(through, row.facts.submitted_at or since)
+            elif row:
+                batch.observations += tell_unread(row)
+        if through > since + 60 or cursor is None:
+            batch.cursors[_CURSOR] = str(max(since, through)).encode()
+        # A bad row is there again at every poll, and counts once.
+        batch.rejections += self._faults - self._reported
+        self._reported, self._faults = self._faults, set()
+        return batch
+
+    async def _list(self, api: Api, context: PollContext, since: float) -> dict[str, JobRow]:
+        rows: dict[str, JobRow] = {}
+        for workspace in await self._service.workspaces(api):
+            rows |= await self._search(api, workspace, context.now, ACTIVE_PHASES, 0.0)
+            # A job can begin and end between two polls.
+            rows |= await self._search(api, workspace, context.now, (), since)
+        return rows
+
+    async def _search(
+        self, api: Api, workspace: str, now: float, phases: tuple[str, ...], since: float
+    ) -> dict[str, JobRow]:
+        rows: dict[str, JobRow] = {}
+        page = 0
+        while True:
+            reply = await api.search(workspace, page, phases)
+            items, count = rows_of(reply, "items"), values.integer(dig(reply, "count"))
+            if not items and count is None and "items" not in values.mapping(reply):
+                raise FormatError("it is not a list of jobs")
+            found = [row for item in items if (row := self._row(item, now))]
+            recent = [row for row in found if (row.facts.submitted_at or now) >= since]
+            before = len(rows)
+            rows |= {row.job_id: row for row in recent}
+            page += 1
+            last = len(items) < JOBS_PER_PAGE if count is None else page * JOBS_PER_PAGE >= count
+            if last or len(recent) < len(found) or len(rows) == before:
+                return rows
+
+    def _row(self, item: object, now: float) -> JobRow | None:
+        try:
+            row = read_job(item, now)
+        except FormatError as error:
+            self._faults.add(Rejection(RejectReason.INVALID, str(error), where="the job list"))
+            return None
+        if row.phase not in STATES:
+            detail = f"the phase {row.phase!r} is not known"
+            self._faults.add(Rejection(RejectReason.UNKNOWN_STATE, detail, where=row.job_id))
+        return row
+
+    def _queue(self, rows: dict[str, JobRow], context: PollContext) -> list[str]:
+        """Give the jobs that are not done with: the changed, then the active, then history."""
+        jobs = context.jobs
+        dropped = [job_id for job_id, job in jobs.items() if job_id not in rows and not job.missing]
+        changed, steady, history = [], [], []
+        for job_id in (*rows, *dropped):
+            row, known, mark = rows.get(job_id), jobs.get(job_id), self._marks.get(job_id)
+            if known and known.final:
+                continue
+            old = row and (row.facts.submitted_at or 0.0) < (self._first_poll_at or 0.0)
+            if row and old and not known and row.facts.state in FINAL:
+                history.append((row.facts.submitted_at or 0.0, job_id))
+            elif mark and mark.outline == _outline(row):
+                steady.append((mark.read_at, job_id))
+            else:
+                changed.append((mark.read_at if mark else 0.0, job_id))
+        history.sort()
+        turns = self._service.settings.request_budget // _BUDGET_PER_HISTORY_TURN
+        ordered = (*sorted(changed), *history[:turns], *sorted(steady), *history[turns:])
+        return [job_id for _, job_id in ordered]
+
+    async def _visit(
+        self,
+        api: Api,
+        job_id: str,
+        row: JobRow | None,
+        marks: dict[str, _Mark],
+        context: PollContext,
+    ) -> dict[str, list[Observation]]:
+        mark = marks.get(job_id, _Mark())
+        try:
+            reading = await self._read(api, job_id, row, mark, context)
+        except (ApiError, FormatError) as error:
+            if isinstance(error, ApiError) and error.no_such_job:
+                return {job_id: [JobMissing(job_id, context.now)]}
+            self._failures[job_id] += 1
+            self._faults.add(Rejection(RejectReason.INVALID, str(error), where=job_id))
+            marks[job_id] = replace(mark, read_at=context.now)
+            return {}
+        self._failures.pop(job_id, None)
+        wholly_at = mark.read_wholly_at if reading.events is None else context.now
+        marks[job_id] = _Mark(_outline(row), len(reading.stages or ()), context.now, wholly_at)
+        return {job_id: tell(reading, context.jobs)}
+
+    async def _read(
+        self, api: Api, job_id: str, row: JobRow | None, mark: _Mark, context: PollContext
+    ) -> Reading:
+        steady = (
+            mark.outline == _outline(row) and context.now - mark.read_wholly_at < _REREAD_SECONDS
+        )
+        # The job goes before its stages, so that an end never comes with stages from before it.
+        if row is None or not steady:
+            row, steady = await self._look_up(api, job_id, row, context.now), False
+        reply = await self._optional(job_id, api.stages(job_id))
+        stages = None if reply is None else read_stages(reply)
+        if steady:
+            known = context.jobs.get(job_id)
+            if stages and len(stages) == mark.stage_count and known and follows_stages(known):
+                return Reading(row, stages)
+            fresh = await self._look_up(api, job_id, row, context.now)
+            row = replace(row, runs=fresh.runs)
+        events = await self._events(api, row)
+        moved = len(row.runs) > 1 or bool(stages and stages[-1].attempt)
+        tasks = (
+            await self._optional(job_id, api.tasks(job_id)) if moved and api.affords(1) else None
+        )
+        return Reading(row, stages, events, read_hosts(tasks))
+
+    async def _look_up(self, api: Api, job_id: str, listed: JobRow | None, now: float) -> JobRow:
+        if listed is None:
+            return read_job(await api.job(job_id), now)
+        reply = await self._optional(job_id, api.job(job_id))
+        return listed if reply is None else read_job(reply, now)
+
+    async def _events(self, api: Api, row: JobRow) -> list[Event]:
+        """The documents disagree on what `offset` counts here, so move the time window instead."""
+        events: set[Event] = set()
+        window = None
+        for _ in range(_MAX_EVENT_PAGES):
+            reply = await self._optional(row.job_id, api.events(row.job_id, window))
+            page = [] if reply is None else read_events(reply)
+            more = len(page) >= EVENTS_PER_PAGE and not events.issuperset(page)
+            events.update(page)
+            if not (more and row.facts.submitted_at and api.affords(1)):
+                break
+            window = (row.facts.submitted_at, page[0].at)
+        return sorted(events)
+
+    async def _optional(self, job_id: str, request: Awaitable[object]) -> object:
+        try:
+            return await offered(request)
+        except (ApiError, FormatError):
+            if self._failures[job_id] < _MAX_TRIES:
+                raise
+            return None

@@ -1,0 +1,121 @@
+"""Polls a ModelArts project."""
+
+from collections.abc import Sequence
+
+from agent.model.inventory import Inventory, Pool
+from agent.model.observations import Batch, JobFacts, Wait
+from agent.model.states import Origin, State
+from agent.seam.collectors import JOBS_COLLECTOR, PollContext, Poller, UnavailableError
+from agent.sources.modelarts.api import Api, Service, offered
+from agent.sources.modelarts.capacity import (
+    Quota,
+    quota_pools,
+    read_broken_shares,
+    read_pools,
+    read_queue,
+    read_quotas,
+)
+from agent.sources.modelarts.errors import ApiError
+from agent.sources.modelarts.jobs_poll import JobsPoll
+from agent.sources.modelarts.settings import ModelArtsSettings
+from agent.sources.modelarts.usage import read_usage
+
+_SLOW_INTERVAL_SECONDS = 60.0  # the service's figures are one-minute means
+_MAX_WORKERS_SAMPLED = 8
+
+
+def make_pollers(settings: ModelArtsSettings) -> list[Poller]:
+    service = Service(settings)
+    slowly = max(settings.interval, _SLOW_INTERVAL_SECONDS)
+    return [
+        Poller(JOBS_COLLECTOR, JobsPoll(service)),
+        Poller("capacity", CapacityPoll(service), interval=slowly),
+        Poller("usage", UsagePoll(service), interval=slowly),
+    ]
+
+
+class CapacityPoll:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def __call__(self, context: PollContext) -> Batch:
+        pending = [job for job in context.jobs.values() if job.state is State.PENDING]
+        async with self._service.open("capacity", context.now) as api:
+            workspaces = await self._service.workspaces(api)
+            dedicated = await _dedicated_pools(api, workspaces)
+            replies = {name: await offered(api.workspace_quotas(name)) for name in workspaces}
+            if dedicated is None and all(reply is None for reply in replies.values()):
+                raise UnavailableError("neither pools nor quotas may be read")
+            common: list[Quota] = []
+            if pending:
+                common += read_quotas(await offered(api.training_quotas()))
+                common += read_quotas(await offered(api.project_quotas()))
+            pools, ahead = dedicated or [], dict[str, int]()
+            for name in sorted({p.name for p in pools} & {j.facts.pool or "" for j in pending}):
+                ahead |= read_queue(await offered(api.queue(name)) or {})
+
+        quotas = {workspace: read_quotas(reply) for workspace, reply in replies.items()}
+        for workspace, own in quotas.items():
+            pools += quota_pools(workspace, own)
+        batch = Batch(inventories=[Inventory(pools=tuple(pools))])
+        batch.observations += (
+            JobFacts(
+                job.job_id,
+                Origin.API,
+                context.now,
+                queue_position=ahead.get(job.job_id),
+                wait=_used_up([*quotas.get(job.facts.namespace or "", ()), *common]),
+            )
+            for job in pending
+        )
+        return batch
+
+
+async def _dedicated_pools(api: Api, workspaces: Sequence[str]) -> list[Pool] | None:
+    metrics = await offered(api.pool_metrics())
+    if metrics is None:
+        return None
+    broken_shares: dict[str, float] = {}
+    for workspace in workspaces:
+        broken_shares |= read_broken_shares(await offered(api.pools(workspace)) or {})
+    return list(read_pools(metrics, broken_shares))
+
+
+def _used_up(quotas: Sequence[Quota]) -> Wait:
+    """Mention full quotas, without claiming that they are why the job waits."""
+    full = [
+        f"quota {quota.resource} is used up ({quota.used:g} of {quota.limit:g})"
+        for quota in quotas
+        if quota.used and quota.used >= quota.limit
+    ]
+    return Wait(words="; ".join(full[:3]) or None)
+
+
+class UsagePoll:
+    """Asks about running jobs in turn, beginning with those that have waited longest."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._asked_at: dict[str, float] = {}
+
+    async def __call__(self, context: PollContext) -> Batch:
+        running = [job_id for job_id, job in context.jobs.items() if job.state is State.RUNNING]
+        self._asked_at = {job_id: self._asked_at.get(job_id, 0.0) for job_id in running}
+        most = min(_MAX_WORKERS_SAMPLED, self._service.settings.request_budget)
+        batch, refusals = Batch(), []
+        async with self._service.open("usage", context.now) as api:
+            for job_id in sorted(running, key=self._asked_at.__getitem__):
+                tasks = str(context.jobs[job_id].facts.hints.get("tasks", "")).split()[:most]
+                if not api.affords(len(tasks)):
+                    break
+                self._asked_at[job_id] = context.now
+                try:
+                    replies = [await api.metrics(job_id, task) for task in tasks]
+                except ApiError as error:
+                    refusals += [] if error.no_such_job else [error]
+                    continue
+                if usage := read_usage(job_id, replies, context.now):
+                    batch.observations.append(usage)
+        if refusals and not batch:
+            raise UnavailableError(str(refusals[0])) if refusals[0].not_offered else refusals[0]
+        return batch

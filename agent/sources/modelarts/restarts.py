@@ -1,0 +1,116 @@
+"""Counts each preemption, reschedule and restart once, however many routes tell of it.
+
+Two tellings are of one incident unless the job began to run between them. An incident that
+has a number keeps it, so one that comes to light late takes the next free number.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, zip_longest
+
+from agent.model import values
+from agent.model.observations import Restart
+from agent.model.states import FailureReason, RestartCause, State
+from agent.seam.readings import failure_reason, restart_cause
+from agent.sources.modelarts.events import Event
+from agent.sources.modelarts.jobs import Run
+from agent.sources.modelarts.stages import Stage
+from agent.sources.modelarts.terms import FAULT_CAUSES
+
+_LATE_TELLING_SECONDS = 30.0  # the routes are written by different parts of the platform
+# In order of trust. The event goes first, since only an event names a preemption.
+_EVENT, _RUN, _STAGE, _KNOWN = range(4)
+_VAGUENESS = {RestartCause.RESCHEDULED: 1, RestartCause.FAILURE: 2, RestartCause.UNKNOWN: 3}
+
+
+@dataclass(frozen=True, slots=True)
+class _Telling:
+    by: int
+    at: float
+    cause: RestartCause = RestartCause.UNKNOWN
+    note: str | None = None
+    attempt: int | None = None
+
+
+_Incident = dict[int, _Telling]
+
+
+def find_restarts(
+    job_id: str,
+    known: Sequence[Restart],
+    stages: Sequence[Stage],
+    runs: Sequence[Run],
+    events: Sequence[Event],
+) -> list[Restart]:
+    starts = [stage.start for stage in stages if stage.state is State.RUNNING]
+    starts += [run.start for run in runs if run.start]
+    incidents: list[_Incident] = [
+        {_KNOWN: _Telling(_KNOWN, old.at, old.cause, old.note, old.attempt)}
+        for old in known
+        if old.at is not None
+    ]
+    for telling in (
+        *(
+            _Telling(_STAGE, new.start)
+            for old, new in pairwise(stages)
+            if new.attempt > old.attempt
+        ),
+        *_told_by_runs(runs),
+        *(
+            _Telling(_EVENT, event.at, RestartCause.PREEMPTED, event.message)
+            for event in events
+            if event.is_preemption
+        ),
+    ):
+        _place(telling, incidents, starts)
+
+    restarts = []
+    last = max((old.attempt for old in known), default=0)
+    for incident in sorted(incidents, key=_time_of):
+        attempt = incident[_KNOWN].attempt if _KNOWN in incident else None
+        if attempt is None:
+            attempt = last = last + 1
+        best = min(incident.values(), key=lambda told: (_VAGUENESS.get(told.cause, 0), told.by))
+        restarts.append(Restart(job_id, attempt, _time_of(incident), best.cause, best.note))
+    return restarts
+
+
+def _time_of(incident: _Incident) -> float:
+    return min(telling.at for telling in incident.values())
+
+
+def _place(telling: _Telling, incidents: list[_Incident], starts: Sequence[float]) -> None:
+    def fits(incident: _Incident) -> bool:
+        if telling.by in incident and telling.by != _EVENT:  # only events repeat themselves
+            return False
+        early, late = sorted((_time_of(incident), telling.at))
+        return not any(early <= start < late - _LATE_TELLING_SECONDS for start in starts)
+
+    fitting = filter(fits, incidents)
+    nearest = min(fitting, key=lambda found: abs(_time_of(found) - telling.at), default=None)
+    if nearest is None:
+        incidents.append({telling.by: telling})
+    else:
+        nearest.setdefault(telling.by, telling)
+
+
+def _told_by_runs(runs: Sequence[Run]) -> Iterator[_Telling]:
+    for run, following in zip_longest(runs, runs[1:]):
+        at = run.end or (following and following.start)
+        if at and (following or run.recovery):
+            words = ", ".join(filter(None, (run.fault, run.end_reason, run.recovery)))
+            yield _Telling(_RUN, at, _cause_of(run), values.message(words))
+
+
+def _cause_of(run: Run) -> RestartCause:
+    if "preempt" in (run.end_reason or "").lower():
+        return RestartCause.PREEMPTED
+    fault = FAULT_CAUSES.get(run.fault or "")
+    if fault and fault is not RestartCause.FAILURE:
+        return fault
+    reason = failure_reason(run.end_reason, FailureReason.UNKNOWN)
+    if reason is not FailureReason.UNKNOWN:
+        return restart_cause(reason)
+    if "reschedule" in (run.recovery or ""):
+        return RestartCause.RESCHEDULED
+    return RestartCause.FAILURE if fault or run.recovery else RestartCause.UNKNOWN

@@ -1,0 +1,67 @@
+"""ModelArts's words and notations, in the model's terms."""
+
+import re
+
+from agent.model import values
+from agent.model.states import RestartCause, State
+from agent.seam.collectors import FormatError
+
+ACTIVE_PHASES = ("Creating", "Pending", "Running", "Terminating")
+STATES = {
+    "Creating": State.PENDING,
+    "Pending": State.PENDING,
+    "Running": State.RUNNING,
+    "Terminating": State.STOPPING,
+    "Completed": State.SUCCEEDED,
+    "Failed": State.FAILED,
+    "Terminated": State.CANCELLED,
+    "Abnormal": State.UNKNOWN,  # it may yet recover, unless it was never created
+}
+STAGE_STATES = {
+    "scheduling": State.PENDING,
+    "preparing": State.PREPARING,
+    "running": State.RUNNING,
+    "end": State.STOPPING,
+}
+FAULT_CAUSES = {
+    "chip_fault": RestartCause.HARDWARE,
+    "node_fault": RestartCause.HARDWARE,
+    "job_hanged": RestartCause.STALLED,
+    "job_failed": RestartCause.FAILURE,
+    "error_in_log": RestartCause.FAILURE,
+}
+
+_ZONED_OR_EPOCH = re.compile(r"(?:Z|[+-]\d\d:?\d\d|UTC|GMT)(?: [A-Z]{3,5})?$|^\d+(?:\.\d+)?$")
+
+
+def instant(value: object) -> float | None:
+    """Text with no zone is no time at all: it could be UTC, or eight hours off."""
+    if isinstance(value, str) and not _ZONED_OR_EPOCH.search(value):
+        return None
+    return values.instant(value)
+
+
+def accelerator_family(words: object) -> str | None:
+    """Jobs name a product and pools a driver's resource. The family is all that they share."""
+    lowered = (values.text(words) or "").lower()
+    if re.search(r"ascend|(?<![a-z])npu|snt\d", lowered):
+        return "NPU"
+    return "GPU" if re.search(r"nvidia|gpu", lowered) else None
+
+
+def public_pool(workspace: str) -> str:
+    """Name a workspace's share of the public pool."""
+    return f"public-{workspace}"
+
+
+def dig(value: object, *keys: str) -> object:
+    for key in keys:
+        value = values.mapping(value).get(key)
+    return value
+
+
+def rows_of(reply: object, key: str) -> list[object]:
+    """Give a reply's list. The service may leave out an empty one."""
+    if not isinstance(reply, dict) or not isinstance(reply.get(key) or [], list):
+        raise FormatError(f"it has no list of {key}")
+    return values.sequence(reply.get(key))
