@@ -1,0 +1,126 @@
+"""Reads `flexai training inspect`. Only `runtime.status` is confirmed, so the rest is optional."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, urlencode, urlsplit, urlunsplit
+
+from agent.model import values
+from agent.model.observations import Failure, JobFacts, Wait
+from agent.model.states import FailureReason, Origin, PendingReason, State
+from agent.readers.jsontext import parse_json_document
+from agent.seam.collectors import FormatError
+from agent.seam.readings import stated, web_link
+from agent.sources.flexai.terms import state_of, status_of
+
+_FAILURES = {
+    "failed": Failure(),
+    "rejected": Failure(FailureReason.NOT_SCHEDULED, "FlexAI rejected the job."),
+    "interrupted": Failure(message="FlexAI reports the job as interrupted."),
+}
+_ENQUEUED = Wait(PendingReason.CAPACITY, "enqueued")
+# An "@" after the host may end a password that holds a "/", so such an address does not match.
+_REPOSITORY = re.compile(
+    r"(?P<scheme>[a-z+]+://)?(?:[^/?#]*@)?(?P<place>[\w.-]+[:/][\w.~%+/-]+)(?:[?#][^@]*)?",
+    re.ASCII | re.IGNORECASE,
+)
+_VIEW_PARAMETER = re.compile(r"orgId|from|to|refresh|var-(?!.*(?i:token|key|secret|auth|sig)).+")
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    status: str
+    uid: str | None  # tells apart the jobs that have had one name
+    created_at: float | None
+    user: str | None
+    device: str | None
+    nodes: int | None
+    accelerators: int | None
+    details: dict[str, str]
+    links: dict[str, str]
+
+    @property
+    def state(self) -> State:
+        return state_of(self.status)
+
+    def facts(self, job_id: str, name: str, at: float) -> JobFacts:
+        return JobFacts(
+            job_id,
+            Origin.API,
+            at,
+            state=self.state,
+            platform_state=self.status,
+            name=name,
+            user=self.user,
+            nodes=self.nodes,
+            # The count may be for each node or for the job. With one node, that is the same.
+            accelerators=self.accelerators if self.nodes == 1 else None,
+            accelerator_type=self.device,
+            failure=_FAILURES.get(self.status),
+            wait=_ENQUEUED if self.status == "enqueued" else Wait(),
+            details=self.details,
+            links=self.links,
+        )
+
+
+def parse_inspection(data: bytes) -> Inspection:
+    reply = values.mapping(parse_json_document(data))
+    runtime, metadata = values.mapping(reply.get("runtime")), values.mapping(reply.get("metadata"))
+    if "status" not in runtime or not isinstance(runtime["status"], str | None):
+        raise FormatError("it has no `runtime.status`")
+    # Neither the section nor the case of these keys is known.
+    fields = {
+        key.lower(): value
+        for section in (metadata, values.mapping(reply.get("config")), runtime)
+        for key, value in section.items()
+        if value not in (None, "")
+    }
+    created_at = values.instant(fields.get("createdat"))
+    created = None if created_at is None else values.iso(created_at)
+    nodes, accelerators = _count(fields.get("nodes")), _count(fields.get("accelerator"))
+    return Inspection(
+        status=status_of(runtime["status"]),
+        uid=values.text(metadata.get("id")) or created,
+        created_at=created_at,
+        user=values.text(fields.get("creatoruserid")),
+        device=values.text(fields.get("device")),
+        nodes=nodes,
+        accelerators=accelerators,
+        details=stated(
+            created=created,
+            accelerator_count=None if nodes == 1 else values.text(accelerators),
+            repository=_repository(fields.get("repositoryurl")),
+            revision=values.text(fields.get("repositoryrevision")),
+            commit=values.text(fields.get("repositoryrevisionsha")),
+            datasets=_datasets(fields),
+        ),
+        links=stated(
+            platform_dashboard=_link(fields.get("dashboardurl")),
+            tensorboard=_link(fields.get("tensorboardurl")),
+        ),
+    )
+
+
+def _count(value: object) -> int | None:
+    count = values.integer(value)
+    return count if count is not None and count > 0 else None
+
+
+def _datasets(fields: Mapping[str, object]) -> str | None:
+    items = values.sequence(fields.get("datasets"))
+    names = values.texts([values.mapping(item).get("name", item) for item in items])
+    return values.message(", ".join(names))
+
+
+def _repository(value: object) -> str | None:
+    match = _REPOSITORY.fullmatch(value.strip()) if isinstance(value, str) else None
+    return values.message((match["scheme"] or "") + match["place"]) if match else None
+
+
+def _link(value: object) -> str | None:
+    """Keep only the parameters that choose a view, since any other may be a token."""
+    if (link := web_link(value)) is None:
+        return None
+    parts = urlsplit(link)
+    kept = [pair for pair in parse_qsl(parts.query) if _VIEW_PARAMETER.fullmatch(pair[0])]
+    return urlunsplit(parts._replace(query=urlencode(kept), fragment=""))

@@ -1,0 +1,31 @@
+from os.path import expanduser
+
+from agent.seam.settings import SourceSettings, Text
+from agent.sources.flexai.terms import is_name
+
+
+class FlexaiSettings(SourceSettings, frozen=True, kw_only=True, tag="flexai"):
+    command: Text | tuple[Text, ...] = "flexai"  # a program, or one with its leading arguments
+    jobs: tuple[Text, ...] = ()  # follow these names, and never ask for the list
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.command:
+            raise ValueError("`command` must name a program")
+        if self.watch:
+            raise ValueError("`watch` does not apply: FlexAI has no files to read")
+        for name in self.jobs:
+            if not is_name(name):
+                raise ValueError(
+                    f"`jobs` has {name!r}, but a name is 3 to 63 letters, digits, '-' or '_', "
+                    "and begins and ends with a letter or digit"
+                )
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        program, *rest = [self.command] if isinstance(self.command, str) else self.command
+        return expanduser(program), *rest
+
+    def timeout_of(self, collector: str) -> float:
+        chosen = self.collectors.get(collector)
+        return (chosen and chosen.timeout) or self.timeout
