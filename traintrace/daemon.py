@@ -35,6 +35,8 @@ from traintrace.supervision import Supervisor
 
 log = logging.getLogger(__name__)
 
+_CANCEL_AGAIN_SECONDS = 3.0
+
 
 def run_daemon(config: Config) -> None:
     sources = config.open_sources()
@@ -68,6 +70,10 @@ async def _serve(config: Config, sources: Sequence[Source], receiver: Receiver |
             for task in tasks:
                 task.cancel()
             await supervisor.stopping()
+            # Clean-up in a library can lose a cancellation or wait on a child for ever.
+            while unfinished := (await asyncio.wait(tasks, timeout=_CANCEL_AGAIN_SECONDS))[1]:
+                for task in unfinished:
+                    task.cancel()
 
 
 async def _listen(

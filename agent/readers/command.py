@@ -83,4 +83,6 @@ def _signal_group(leader: int, number: signal.Signals) -> None:
 
 async def _briefly(event: asyncio.Event) -> None:
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), _GRACE_SECONDS)
+        # Not `wait_for`, which in Python 3.11 can swallow the cancellation that stops the daemon.
+        async with asyncio.timeout(_GRACE_SECONDS):
+            await event.wait()
