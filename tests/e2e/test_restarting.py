@@ -55,13 +55,20 @@ def test_jobs_that_end_before_during_and_after_a_stop_each_count_once(daemon, cl
 def test_the_first_scrape_after_a_restart_needs_no_poll(daemon, cluster, stop_signal):
     job = stuck_job(cluster)
     daemon.start(cerebras_source(cluster, files=False))
-    before = daemon.wait_for_state(job.id, "pending").job_samples(job.id)
+    reason = "training_job_pending_reason"
+    before = daemon.wait_for(lambda s: s.select(reason, reason="idle_capacity"), "a diagnosis")
 
     daemon.stop(stop_signal)
     cluster.begin_outage("error")
     daemon.start_again()
 
-    assert daemon.scrape().job_samples(job.id) == before
+    # Only the reason is withdrawn, because capacity from before a restart is not fresh.
+    assert daemon.scrape().job_samples(job.id) == [
+        sample._replace(labels=sample.labels | {"reason": "unknown"})
+        if sample.name == reason
+        else sample
+        for sample in before.job_samples(job.id)
+    ]
 
 
 @either_stop

@@ -52,7 +52,7 @@ def test_the_system_unit_is_exposed_no_more_than_3_in_10(analyze):
 
 
 def test_the_example_config_starts_with_csctl_alone():
-    (source,) = load_config(SHIPPED / "config.example.toml", Flags()).sources
+    (source,) = load_config(SHIPPED / "config.example.toml", Flags()).open_sources()
 
     assert (source.settings.csctl, source.settings.watch) == (("csctl",), ())
 
@@ -61,7 +61,7 @@ def test_every_setting_in_the_example_config_works(full_example, tmp_path, monke
     (tmp_path / "cortex.json").write_text('{"base_url": "http://127.0.0.1:1", "database": "D"}')
     monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
 
-    cerebras, cortex = load_config(full_example, Flags()).sources
+    cerebras, cortex = load_config(full_example, Flags()).open_sources()
 
     assert cerebras.settings.stuck_after.capacity == 4 * 3600
     assert cortex.settings.config_file == str(tmp_path / "cortex.json")
