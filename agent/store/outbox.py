@@ -4,16 +4,19 @@ A row outlives its delivery, without its body, until its job is pruned. That is 
 its first content and is queued once, however often tracking offers it.
 """
 
+import logging
 import math
 import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from agent.model.spans import Span
 from agent.model.totals import OPERATION_SPANS_PER_TRACE
 from agent.tracking.state import Changes
+
+log = logging.getLogger(__name__)
 
 # This many operation spans go while the job runs. The rest of the budget waits for its end,
 # when the slowest are known. Errors never wait.
@@ -30,11 +33,12 @@ class OutboxCounts:
 
 
 class Outbox:
-    """The caller holds the transaction."""
+    """The caller holds the transaction, except for `peek`."""
 
     def __init__(self, connection: sqlite3.Connection, capacity: int) -> None:
         self._db = connection
         self._capacity = capacity
+        self._in_flight: frozenset[int] = frozenset()
 
     def offer(self, changes: Changes) -> None:
         self._insert((span, "queued", None) for span in changes.spans)
@@ -47,35 +51,59 @@ class Outbox:
             self._release(trace_id, complete=trace_id in changes.complete_traces)
         excess = self.counts().pending - self._capacity
         if excess > 0:
-            self.settle([row_id for row_id, _ in self._oldest(excess)], dropped=excess)
+            # A span in flight may yet be accepted, so it cannot be counted as dropped.
+            oldest = self._oldest(excess + len(self._in_flight))
+            shed = [row_id for row_id, _ in oldest if row_id not in self._in_flight][:excess]
+            self._count(dropped=self._dequeue(shed))
 
     def forget(self, source: str, job_id: str) -> None:
         stages = self._db.execute(
             "DELETE FROM spans WHERE source = ? AND job_id = ? RETURNING stage", (source, job_id)
         ).fetchall()
-        self.settle([], dropped=stages.count(("queued",)))
+        self._count(dropped=stages.count(("queued",)))
 
     def peek(self, limit: int) -> dict[int, Span]:
-        return {row_id: _decode(body) for row_id, body in self._oldest(limit)}
+        """Give the oldest spans. They are in flight until the next `settle`."""
+        spans, damaged = {}, []
+        for row_id, body in self._oldest(limit):
+            try:
+                spans[row_id] = _decode(body)
+            except (DecodeError, UnicodeDecodeError, TypeError):
+                damaged.append(row_id)
+        if damaged:
+            with self._db:
+                self._count(dropped=self._dequeue(damaged))
+            log.warning("dropped %d spans that were damaged in the state file", len(damaged))
+        self._in_flight = frozenset(spans)
+        return spans
 
     def settle(self, row_ids: Sequence[int], *, dropped: int) -> None:
-        """Take spans off the queue. Those not `dropped` were exported."""
-        settled = self._db.executemany(
-            "UPDATE spans SET stage = 'done', body = NULL WHERE id = ? AND stage = 'queued'",
-            [(row_id,) for row_id in row_ids],
-        ).rowcount
-        if row_ids:
-            dropped = min(dropped, settled)  # some may have been shed while they were in flight
-        self._db.execute(
-            "UPDATE span_totals SET exported = exported + ?, dropped = dropped + ?",
-            (max(0, settled - dropped), dropped),
-        )
+        """End a flight, and take these spans off the queue. Those not `dropped` were exported."""
+        settled = self._dequeue(row_ids)
+        dropped = min(dropped, settled)  # their job may have been pruned meanwhile
+        self._count(exported=settled - dropped, dropped=dropped)
+        self._in_flight = frozenset()
 
     def counts(self) -> OutboxCounts:
         (pending,) = self._db.execute(
             "SELECT count(*) FROM spans WHERE stage = 'queued'"
         ).fetchone()
         return OutboxCounts(pending, *self._db.execute("SELECT * FROM span_totals").fetchone())
+
+    def _dequeue(self, row_ids: Sequence[int]) -> int:
+        if not row_ids:
+            return 0
+        return self._db.executemany(
+            "UPDATE spans SET stage = 'done', body = NULL WHERE id = ? AND stage = 'queued'",
+            [(row_id,) for row_id in row_ids],
+        ).rowcount
+
+    def _count(self, *, exported: int = 0, dropped: int) -> None:
+        if exported or dropped:
+            self._db.execute(
+                "UPDATE span_totals SET exported = exported + ?, dropped = dropped + ?",
+                (exported, dropped),
+            )
 
     def _oldest(self, limit: int) -> list[tuple[int, bytes]]:
         return self._db.execute(
