@@ -3,13 +3,17 @@
 import gzip
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from tests.support.waiting import wait_for
@@ -31,11 +35,21 @@ class Span:
     linked_span_ids: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Answer:
+    status: int = 200
+    retry_after: str | None = None
+    rejected: int = 0  # A 200 refuses this many spans, the first of the request.
+    body: bytes | None = None
+
+
 class OtlpReceiver:
     """Holds its port from creation, but refuses connections until `start`."""
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         self.status = 200  # Any other status turns requests away.
+        # Replace this to decide on each request, or to keep it waiting.
+        self.answer: Callable[[list[Span]], Answer] = lambda _: Answer(self.status)
         self.spans: list[Span] = []  # Accepted, in order of arrival, repeats included.
         self.request_headers: list[Message] = []
         self.failed_handshakes = 0
@@ -101,20 +115,33 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         if len(body) < length:
             return  # The sender was killed mid-request.
-        if self.path != "/v1/traces":
-            status = 404
-        elif self.headers["Content-Type"] != PROTOBUF:
-            status = 415
-        else:
-            status = receiver.status
         receiver.request_headers.append(self.headers)
-        if status == 200:
+        if self.path != "/v1/traces":
+            answer = Answer(404)
+        elif self.headers["Content-Type"] != PROTOBUF:
+            answer = Answer(415)
+        else:
             gzipped = self.headers["Content-Encoding"] == "gzip"
-            receiver.spans.extend(list(_decode(gzip.decompress(body) if gzipped else body)))
-        self.send_response(status)
+            spans = list(_decode(gzip.decompress(body) if gzipped else body))
+            answer = receiver.answer(spans)
+            if answer.status == 200:
+                receiver.spans.extend(spans[answer.rejected :])
+        with suppress(ConnectionError):  # The sender may have given up, or been killed.
+            self._reply(answer)
+
+    def _reply(self, answer: Answer) -> None:
+        response = ExportTraceServiceResponse()
+        if answer.rejected:
+            response.partial_success.rejected_spans = answer.rejected
+            response.partial_success.error_message = "too old"
+        body = response.SerializeToString() if answer.body is None else answer.body
+        self.send_response(answer.status)
         self.send_header("Content-Type", PROTOBUF)
-        self.send_header("Content-Length", "0")
+        self.send_header("Content-Length", str(len(body)))
+        if answer.retry_after:
+            self.send_header("Retry-After", answer.retry_after)
         self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, *_: Any) -> None:
         """Keep requests out of the test's output."""
