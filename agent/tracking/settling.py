@@ -62,8 +62,8 @@ def settle(
         final_seen_at=(record.final_seen_at or scene.now) if job.final else None,
         failure_seen_at=(record.failure_seen_at or scene.now) if failed else None,
     )
-    if record.closed and not record.traced and scene.policy.tracing and scene.is_recent(job):
-        it.note(closed=False, quiet=False)  # there was nowhere to send its spans before
+    if record.closed and _missed_its_spans(job, record, scene):
+        it.note(closed=False, quiet=False)
     leader = compile_job or job
     run_id = job.facts.workflow_id or leader.facts.workflow_id or leader.job_id
     trace_id = _place_in_trace(it, run_id, scene)
@@ -84,6 +84,13 @@ def settle(
         sealed=it.record.sealed,
     )
     return it
+
+
+def _missed_its_spans(job: Job, record: JobRecord, scene: Scene) -> bool:
+    """When it was closed, it had no times to make spans of, or they were not wanted."""
+    if record.trace_id is None:
+        return extent_of(job) is not None
+    return not record.traced and scene.policy.tracing and scene.is_recent(job)
 
 
 def _place_in_trace(it: Settled, run_id: str, scene: Scene) -> str:
@@ -148,7 +155,7 @@ def _close(it: Settled, scene: Scene) -> None:
     if not it.record.closed and (
         it.record.sealed or policy.close_all or _is_given_up(it, last_heard_at, scene)
     ):
-        it.note(closed=True, traced=policy.tracing)
+        it.note(closed=True, traced=scene.is_traced(it.job))
         it.just_closed = True
     if (
         it.record.closed

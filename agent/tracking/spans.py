@@ -9,7 +9,6 @@ from agent.model.job import Job, Phase, SubJob
 from agent.model.observations import Operation
 from agent.model.spans import Attributes, Span, SpanLink
 from agent.model.states import State
-from agent.model.values import earliest, latest
 from agent.seam.source import Source
 
 
@@ -66,20 +65,17 @@ def _span(
 
 def extent_of(job: Job, announced_at: float | None = None) -> tuple[float, float] | None:
     """Give the times that enclose everything known of the job, if it has any."""
-    journal_times = [
-        *(at for interval in job.journal.intervals for at in (interval.start, interval.end)),
-        *(restart.at for restart in job.journal.restarts),
-    ]
-    start = earliest(
-        announced_at,
-        job.submitted_at,
-        job.ended_at,
-        *(phase.start for phase in job.phases),
-        *(sub_job.first_operation_at for sub_job in job.sub_jobs.values()),
-        *journal_times,
-    )
-    end = latest(announced_at, job.last_activity_at, *journal_times)
-    return None if start is None or end is None else (start, end)
+    times = [announced_at, job.submitted_at, job.last_activity_at]
+    if job.phases:
+        times.append(job.phases[0].start)
+    for sub_job in job.sub_jobs.values():
+        times.append(sub_job.first_operation_at)
+    for interval in job.journal.intervals:
+        times += (interval.start, interval.end)
+    for restart in job.journal.restarts:
+        times.append(restart.at)
+    known = [at for at in times if at is not None]
+    return (min(known), max(known)) if known else None
 
 
 def submitted_span(job: Job, at: float) -> Span:

@@ -27,7 +27,7 @@ class JobRecord(Struct, frozen=True, omit_defaults=True):
     sealed: bool = False  # the fleet counters have it
     closed: bool = False  # its own span is out: it was sealed, or given up on
     quiet: bool = False  # it no longer holds back its run's root span
-    traced: bool = False  # it was closed while there was somewhere to send spans
+    traced: bool = False  # its spans were offered when it was closed
     counted_operations: dict[str, Histogram] = {}
 
 
