@@ -213,7 +213,7 @@ def why(
 ) -> None:
     """Explain what a job is doing, why, and what to do next.
 
-    With --follow, the exit code is 3 if the job is stuck, 4 if it is idle and 5 if it failed.
+    With --follow, the exit code is 3 if the job is stuck, 4 if idle, 5 if failed, 6 if gone.
 
     \b
     Examples:

@@ -43,6 +43,7 @@ def job_summary(job: Job) -> Document:
         "state": job.state,
         "active": job.active,
         "final": job.final,
+        "missing": job.missing and job.state is State.UNKNOWN,
         "platform_state": facts.platform_state,
         "name": facts.name,
         "user": facts.user,

@@ -53,7 +53,9 @@ def test_jobs_and_why_on_a_stuck_job(daemon, cluster):
     assert healthy.id in vague.stderr
 
 
-@pytest.mark.parametrize(("ending", "code"), [("succeeded", 0), ("failed", 5), ("silence", 4)])
+@pytest.mark.parametrize(
+    ("ending", "code"), [("succeeded", 0), ("failed", 5), ("silence", 4), ("forgotten", 6)]
+)
 def test_follow_waits_and_says_how_it_went(ending, code, daemon, cluster):
     job = cluster.submit(cluster.new_run("r", user="ada"), "execute", at=minutes_ago(60))
     cluster.schedule(job, at=minutes_ago(59))
@@ -68,6 +70,8 @@ def test_follow_waits_and_says_how_it_went(ending, code, daemon, cluster):
             log = RunLog(cluster.runs_directory / "run.log")
             log.submitted(job, at=minutes_ago(60))
             log.step(1, 2.0, 3.0, at=minutes_ago(20))
+        elif ending == "forgotten":
+            cluster.forget(job)
         else:
             cluster.finish(job, ending)
 

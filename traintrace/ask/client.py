@@ -85,6 +85,8 @@ def _own_socket() -> str | None:
 async def connect(url: str | None) -> AsyncIterator[Daemon]:
     where = url or os.environ.get("TRAINTRACE_URL") or _own_socket() or DEFAULT_LISTEN
     token = os.environ.get("TRAINTRACE_TOKEN", "").strip()
+    if not token.isprintable():
+        raise SettingsError("TRAINTRACE_TOKEN holds a line break or another control character")
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     address = parse_address(where, "--url") if where.partition(":")[0] == "unix" else None
     connector: aiohttp.BaseConnector

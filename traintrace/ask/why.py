@@ -14,7 +14,7 @@ from traintrace.tables import print_json
 
 log = logging.getLogger(__name__)
 
-EXIT_CODES = {"stuck": 3, "idle": 4, "failed": 5}
+EXIT_CODES = {"stuck": 3, "idle": 4, "failed": 5, "missing": 6}
 _FOLLOW_SECONDS = 1.0
 _PATIENCE_SECONDS = 300.0  # with a daemon that has gone away, as it does to restart
 _CANDIDATES = 6
@@ -32,7 +32,7 @@ async def explain(
         print_json(job)
     else:
         print(*_story(job, daemon), sep="\n")
-    return EXIT_CODES.get(job["attention"], 0) if follow else 0
+    return EXIT_CODES.get("missing" if job["missing"] else job["attention"], 0) if follow else 0
 
 
 async def _find(daemon: Daemon, wanted: str, source: str) -> str:
@@ -52,7 +52,7 @@ async def _find(daemon: Daemon, wanted: str, source: str) -> str:
 async def _follow(daemon: Daemon, path: str, job: Document) -> Document:
     """Wait until the job is over, or needs attention. Each change goes to standard error."""
     told, heard_at = None, time.monotonic()
-    while not job["final"] and not job["attention"]:
+    while not (job["final"] or job["attention"] or job["missing"]):
         news = (job["state"], (job["diagnosis"] or {}).get("reason"), job["stale"])
         if news != told:
             stale = " (its source is not being read)" if job["stale"] else ""
