@@ -10,7 +10,9 @@ MAX_MESSAGE_LENGTH = 500
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_ZONE_NAME = re.compile(r"\s*(?:(?<=\d{4}) [A-Z]{3,5}|UTC|GMT|z)$")
+# Go prints an offset and then the zone's name, which may itself be a number.
+_GO_ZONE = re.compile(r" ?([+-]\d{4}) \S+$")
+_UTC_NAME = re.compile(r"(?:UTC|GMT|z)$")
 # Platforms write years 1, 1970 and 9999 to mean "not set".
 _EARLIEST = datetime(1971, 1, 1, tzinfo=UTC).timestamp()
 _LATEST = datetime(2200, 1, 1, tzinfo=UTC).timestamp()
@@ -57,6 +59,12 @@ def integer(value: object) -> int | None:
     return int(result) if result is not None and abs(result) <= 2**53 else None
 
 
+def duration(value: object) -> float | None:
+    """Give a number of seconds that can be added to an instant, and still leave a date."""
+    seconds = number(value)
+    return seconds if seconds is not None and 0 <= seconds < _LATEST else None
+
+
 def instant(value: object) -> float | None:
     """Give epoch seconds for ISO 8601 text or an epoch number. Text with no zone is UTC."""
     seconds = _iso_seconds(value) if isinstance(value, str) else None
@@ -72,8 +80,9 @@ def _iso_seconds(value: str) -> float | None:
     try:
         moment = datetime.fromisoformat(value)
     except ValueError:
+        plain = _UTC_NAME.sub("", _GO_ZONE.sub(r"\1", value.strip()))
         try:
-            moment = datetime.fromisoformat(_ZONE_NAME.sub("", value.strip()).replace("/", "-"))
+            moment = datetime.fromisoformat(plain.rstrip().replace("/", "-"))
         except ValueError:
             return None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -91,7 +91,7 @@ def _read_record(
         terms.RUN_META_FILE: values.text(path, 4096),
         terms.CLIENT_SUBMITTED_AT: submitted_at,
         terms.COMPILED_AT: ready_at,
-        terms.SDK: section if section.startswith("sdk_") else None,
+        terms.SDK: values.text(section) if section.startswith("sdk_") else None,
     }
     facts = JobFacts(
         job_id,

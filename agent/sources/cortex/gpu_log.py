@@ -128,7 +128,7 @@ def _measured(row: Row, key: str, most: float = _MAX_AMOUNT) -> float | None:
 
 
 def _ratio(part: float | None, whole: float | None) -> float | None:
-    return part / whole if part is not None and whole else None
+    return part / whole if part is not None and whole is not None and whole >= 1 else None
 
 
 def _usage(sub_job_id: str, sub_job: _SubJob) -> Usage:

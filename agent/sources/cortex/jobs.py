@@ -110,7 +110,7 @@ def _timeouts(row: Fields) -> tuple[dict[str, float], dict[str, str]]:
         if given is None:
             seconds[name] = default
             notes[name] = f"{values.brief_duration(default)} {_ASSUMED}"
-        elif given > 0:
+        elif values.duration(given):
             seconds[name], notes[name] = given, values.brief_duration(given)
     return seconds, notes
 
@@ -160,7 +160,7 @@ def _gpus(sub_job: Fields) -> int | None:
 
 def _total_gpus(sub_jobs: list[Fields]) -> int | None:
     counts = [count for count in map(_gpus, sub_jobs) if count is not None]
-    return sum(counts) if counts and len(counts) == len(sub_jobs) else None
+    return values.integer(sum(counts)) if counts and len(counts) == len(sub_jobs) else None
 
 
 def _sub_jobs(job_id: str, row: Fields, now: float) -> Iterator[SubJobFacts]:

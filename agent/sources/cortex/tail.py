@@ -76,6 +76,9 @@ class _Reader:
         page: Fields = await api.tail(self.position.job_id, self.sub_job_id, cursor, lines)
         if page and not page.keys() & {"entries", "next_cursor", "eof"}:
             raise PollError("the service sent something unexpected: it is not a page of a log")
+        cursor = page.get("next_cursor")
+        if isinstance(cursor, str) and cursor.encode(errors="replace").decode() != cursor:
+            raise PollError("the service sent something unexpected: a cursor that is not Unicode")
         return dict(page)
 
     def _take(self, page: Fields) -> bool:

@@ -1,6 +1,5 @@
 """The checkpoints collector, and the two replies that it reads."""
 
-import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -19,7 +18,6 @@ CHECKPOINTS_COLLECTOR = "checkpoints"
 _NEWEST = 20  # each costs a call, so a job's older ones are not fetched
 _READ_AFTER_END = "checkpoints_read_after_end"
 _WHERE = "flexai training checkpoints"
-_GO_ZONE = re.compile(r" ([+-]\d{4}) \S+$")
 
 
 def parse_checkpoints(data: bytes, job_id: str) -> tuple[list[Checkpoint], int]:
@@ -31,18 +29,13 @@ def parse_checkpoints(data: bytes, job_id: str) -> tuple[list[Checkpoint], int]:
         raise FormatError("it is not a list")
     found = []
     for row in map(values.mapping, rows):
-        checkpoint_id, at = values.text(row.get("id")), _go_time(row.get("timestamp"))
+        checkpoint_id, at = values.text(row.get("id")), values.instant(row.get("timestamp"))
         if checkpoint_id and is_name(checkpoint_id) and at is not None:
             kind = "final" if row.get("name") == "" else None
             found.append(Checkpoint(job_id, checkpoint_id, at, type=kind))
     if rows and not found:
         raise FormatError("no row has an `id` and a `timestamp`")
     return sorted(found, key=lambda saved: saved.at), len(rows) - len(found)
-
-
-def _go_time(value: object) -> float | None:
-    """Read `2026-03-02 02:10:00.25 +0000 UTC` by its offset, whatever the zone is called."""
-    return values.instant(_GO_ZONE.sub(r"\1", values.text(value) or ""))
 
 
 def parse_step_and_loss(data: bytes) -> tuple[int | None, float | None]:

@@ -121,6 +121,9 @@ def _link(value: object) -> str | None:
     """Keep only the parameters that choose a view, since any other may be a token."""
     if (link := web_link(value)) is None:
         return None
-    parts = urlsplit(link)
+    try:
+        parts = urlsplit(link)
+    except ValueError:  # without its credentials, a host can be left with half a bracket
+        return None
     kept = [pair for pair in parse_qsl(parts.query) if _VIEW_PARAMETER.fullmatch(pair[0])]
     return urlunsplit(parts._replace(query=urlencode(kept), fragment=""))

@@ -84,7 +84,7 @@ def read_job(row: object, now: float) -> JobRow:
         facts,
         phase,
         instant(dig(status, "start_time")),
-        None if milliseconds is None else milliseconds / 1000,
+        None if milliseconds is None else values.duration(milliseconds / 1000),
         tuple(map(_run, values.sequence(dig(status, "running_records")))),
     )
 

@@ -8,6 +8,8 @@ from agent.model import values
 from agent.model.observations import Usage
 from agent.sources.modelarts.terms import dig, rows_of
 
+_MAX_PERCENT = 1e6  # many cores can add up to more than 100
+
 
 def read_usage(job_id: str, replies: Sequence[object], now: float) -> Usage | None:
     """Average the workers' last minutes. The figures are percentages, and -1 means no data."""
@@ -16,7 +18,7 @@ def read_usage(job_id: str, replies: Sequence[object], now: float) -> Usage | No
         for row in rows_of(reply, "metrics"):
             series = values.sequence(dig(row, "value"))
             percent = values.number(series[-1]) if series else None
-            if percent is not None and percent >= 0:
+            if percent is not None and 0 <= percent <= _MAX_PERCENT:
                 ratios[values.text(dig(row, "metric"))].append(percent / 100)
 
     def mean(*names: str) -> float | None:

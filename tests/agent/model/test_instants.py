@@ -1,0 +1,22 @@
+import pytest
+
+from agent.model import values
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "2026-03-02 02:10:00.25 +0000 UTC",
+        "2026-03-02 03:10:00.25 +0100 CET",
+        "2026-03-01 23:10:00.250000000 -0300 -03",
+        "2026-03-02 12:10:00.25 +1000 ChST",
+        "2026/03/02 02:10:00.25 UTC",
+        "2026-03-02T02:10:00.25z",
+    ],
+)
+def test_a_time_is_read_by_its_offset_whatever_the_zone_is_called(written):
+    assert values.instant(written) == 1772417400.25
+
+
+def test_a_zone_name_alone_is_ambiguous():
+    assert values.instant("2026-03-02 02:10:00 CST") is None
