@@ -10,7 +10,13 @@ from contextlib import contextmanager
 
 from agent.seam.collectors import FormatError
 
+MAX_GZIP_RATIO = 300
 _BLOCK = 2**18
+_HARMLESS_BYTES = 2**20  # at any ratio
+
+
+class TooLargeError(FormatError):
+    pass
 
 
 class Content:
@@ -52,8 +58,12 @@ class Content:
         with open(self._descriptor, "rb", closefd=False) as raw:
             raw.seek(0)
             stream = gzip.GzipFile(fileobj=raw) if self._compressed else raw
+            unpacked = 0
             try:
                 while block := stream.read1(_BLOCK):
+                    unpacked += len(block)
+                    if unpacked > max(_HARMLESS_BYTES, MAX_GZIP_RATIO * raw.tell()):
+                        raise TooLargeError(f"gzip data that expands over {MAX_GZIP_RATIO} times")
                     yield block
             except EOFError:
                 return  # still being written

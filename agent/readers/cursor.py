@@ -45,5 +45,6 @@ class Reading(Struct):
     cursor: FileCursor
     settled: bool = True  # False: look again even if the file stays as it is
     behind: bool = False  # more is there to read right now
+    awaiting_zeros: bool = False  # it stopped at zeros that may yet become data
     held_back: int = 0  # bytes at the end that are not yet a whole record
     problem: str | None = None  # why the file as a whole could not be used

@@ -11,6 +11,8 @@ from agent.readers.cursor import FileCursor, Reading, digest
 from agent.seam.collectors import DocumentFormat, FileContext, FormatError
 
 MAX_DOCUMENT_BYTES = 64 * 2**20
+MAX_DOCUMENT_VALUES = 4_000_000  # parsed, a tiny value takes many times its size
+MAX_DOCUMENT_FAULTS = 10_000  # each is remembered in the cursor
 
 
 def read_document(
@@ -27,6 +29,8 @@ def read_document(
     if too_large or len(data) > MAX_DOCUMENT_BYTES:
         problem = f"larger than {MAX_DOCUMENT_BYTES // 2**20} MiB"
         return refuse(cursor, RejectReason.TOO_LARGE, problem)
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_DOCUMENT_VALUES:
+        return refuse(cursor, RejectReason.TOO_LARGE, f"more than {MAX_DOCUMENT_VALUES:,} values")
     if not data.strip():
         return Reading(Batch(), cursor, problem="empty")
     # Saving the same status again is news: it was still true at that time.
@@ -39,6 +43,9 @@ def read_document(
         if not at_rest:
             return Reading(Batch(), cursor, settled=False)
         return refuse(cursor, RejectReason.MALFORMED, str(error))
+    if len(batch.rejections) > MAX_DOCUMENT_FAULTS:
+        detail = f"more than {MAX_DOCUMENT_FAULTS:,} bad records; the rest are not counted"
+        batch.rejections[MAX_DOCUMENT_FAULTS:] = [Rejection(RejectReason.TOO_LARGE, detail)]
     # A bad record is there again at every rewrite, and counts once.
     faults = {digest(fault.detail.encode()): fault for fault in batch.rejections}
     fresh = [fault for key, fault in faults.items() if key not in cursor.reported]

@@ -12,10 +12,11 @@ from msgspec import msgpack, structs
 from agent.model.job import Job
 from agent.model.observations import Batch
 from agent.model.states import RejectReason
-from agent.readers.content import Content, open_content
+from agent.readers.content import Content, TooLargeError, open_content
 from agent.readers.cursor import FileCursor, Reading, Signature, signature_of
 from agent.readers.documents import read_document, refuse
 from agent.readers.logs import read_log
+from agent.readers.rotation import read_rotated
 from agent.seam.collectors import DocumentFormat, FileContext, FileFormat, FormatError, LineFormat
 from agent.seam.source import Source
 
@@ -40,7 +41,18 @@ class _File:
     seen: Signature | None = None
     seen_since: float = 0.0  # monotonic, since the file server's clock may differ from ours
     active_until: float = 0.0
+    zeros: tuple[float, int] | None = None  # when we began to wait at zeros, and the size then
     foreign: bool = False  # it only shares its name with a format
+
+    def settled_bytes(self, now: float) -> int:
+        """A busy log is never at rest, so the wait at zeros has a clock of its own."""
+        return self.zeros[1] if self.zeros and now - self.zeros[0] >= _AT_REST_SECONDS else 0
+
+    def note_zeros(self, reading: Reading, now: float, size: int) -> None:
+        if reading.awaiting_zeros and (self.zeros is None or self.settled_bytes(now)):
+            self.zeros = (now, size)
+        elif not reading.awaiting_zeros and not reading.behind:
+            self.zeros = None
 
 
 @dataclass(slots=True)
@@ -173,14 +185,16 @@ class FileSet:
                 status = content.status
                 if file.named:
                     self._identify(path, file, content)
-                reading = self._read_content(path, file, content, committed, deadline)
+                reading = self._read_content(path, roots, content, committed, deadline)
         except FileNotFoundError:
             return False
         except OSError as error:
             into.problems[path] = into.failures[path] = error.strerror or str(error)
             return False
         except FormatError as error:
-            reading = refuse(self._cursor(path, file, committed), RejectReason.INVALID, str(error))
+            too_large = isinstance(error, TooLargeError)
+            reason = RejectReason.TOO_LARGE if too_large else RejectReason.INVALID
+            reading = refuse(self._cursor(path, file, committed), reason, str(error))
         except Exception as error:
             # One user's file must not stop the others', even by finding a fault of ours.
             log.exception("%s: the parser failed", path)
@@ -231,9 +245,14 @@ class FileSet:
             file.source, file.format = pair
 
     def _read_content(
-        self, path: str, file: _File, content: Content, committed: Committed, deadline: float
+        self,
+        path: str,
+        roots: Sequence[str],
+        content: Content,
+        committed: Committed,
+        deadline: float,
     ) -> Reading:
-        now, status = time.monotonic(), content.status
+        file, now, status = self._files[path], time.monotonic(), content.status
         if signature_of(status) != file.seen:
             age = 0.0 if file.seen else max(0.0, time.time() - status.st_mtime)
             file.seen, file.seen_since = signature_of(status), now - age
@@ -257,4 +276,17 @@ class FileSet:
         format_ = file.format
         if self._once and format_.free_text:
             format_ = replace(format_, is_complete=lambda _: True)
-        return read_log(content, format_, cursor, context, at_rest=at_rest, deadline=deadline)
+        if rest := read_rotated(content, roots, format_, cursor, context, deadline):
+            return rest
+        settled = file.settled_bytes(now)
+        reading = read_log(
+            content,
+            format_,
+            cursor,
+            context,
+            at_rest=at_rest,
+            deadline=deadline,
+            settled_bytes=settled,
+        )
+        file.note_zeros(reading, now, status.st_size)
+        return reading

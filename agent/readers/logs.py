@@ -4,8 +4,8 @@ Parsers report totals from the start of the log, and tracking keeps the largest.
 log again is always safe, and the checks here serve only to avoid that work.
 """
 
+import sys
 import time
-from dataclasses import replace
 
 from msgspec import structs
 
@@ -18,6 +18,7 @@ from agent.seam.collectors import FileContext, LineFormat
 MAX_LINE_BYTES = 2**20
 _CHUNK_BYTES = 2**18
 _CHECKED_BYTES = 4096
+_REJECTIONS_PER_ROUND = 100_000
 
 
 def read_log(
@@ -28,16 +29,29 @@ def read_log(
     *,
     at_rest: bool,
     deadline: float,
+    settled_bytes: int = 0,
 ) -> Reading:
-    """Read until the end or the monotonic `deadline`. A file `at_rest` is not being written."""
+    """Read until the end or the monotonic `deadline`. A file `at_rest` is not being written.
+
+    Zeros among the first `settled_bytes` have been waited for long enough.
+    """
     start = _starting_point(content, cursor, at_rest=at_rest)
     if start is None:
         return Reading(Batch(), cursor, settled=False)
-    reader = _LogReader(content, format_, start, context, at_rest=at_rest)
+    reader = _LogReader(content, format_, start, context, sys.maxsize if at_rest else settled_bytes)
     behind = False
     while not behind and reader.read_chunk():
-        behind = content.seekable and time.monotonic() > deadline
+        behind = reader.is_full or (content.seekable and time.monotonic() > deadline)
     return reader.finish(behind=behind)
+
+
+def continues(content: Content, cursor: FileCursor) -> bool:
+    """Say whether this is the log that `cursor` was left in."""
+    checked = min(cursor.offset, _CHECKED_BYTES)
+    return (
+        digest(content.read(0, cursor.head_length)) == cursor.head
+        and digest(content.read(cursor.offset - checked, checked)) == cursor.checksum
+    )
 
 
 def _starting_point(content: Content, cursor: FileCursor, *, at_rest: bool) -> FileCursor | None:
@@ -66,13 +80,12 @@ class _LogReader:
         format_: LineFormat,
         cursor: FileCursor,
         context: FileContext,
-        *,
-        at_rest: bool,
+        settled_bytes: int,
     ) -> None:
         self._content = content
         self._format = format_
         self._cursor = cursor
-        self._at_rest = at_rest
+        self._settled_bytes = settled_bytes
         self._parser = format_.resume(cursor.parser, context)
         self._offset, self._line, self._skipping = cursor.offset, cursor.line, cursor.skipping
         self._judged_lines = cursor.judged_lines
@@ -84,16 +97,24 @@ class _LogReader:
         checked = min(cursor.offset, _CHECKED_BYTES)
         self._tail = content.read(cursor.offset - checked, checked)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._rejections) >= _REJECTIONS_PER_ROUND
+
     def read_chunk(self) -> bool:
         """Consume some whole lines, and say whether to go on."""
         data = self._content.read(self._offset, _CHUNK_BYTES)
         if len(data) == _CHUNK_BYTES and b"\n" not in data:
             data = self._content.read(self._offset, MAX_LINE_BYTES + 1)
         # NFS can show zeros where data has yet to arrive.
-        if not self._at_rest and (zero := data.find(b"\0")) >= 0:
+        if (zero := data.find(b"\0", max(0, self._settled_bytes - self._offset))) >= 0:
             data, self._awaiting_zeros = data[: data.rfind(b"\n", 0, zero) + 1], True
         if not data:
             return False
+        # A writer that keeps its position through a truncation leaves a hole before its next line.
+        if data.startswith(b"\0"):
+            self._consume(data[: len(data) - len(data.lstrip(b"\0"))], [])
+            return True
         first_length = data.find(b"\n") + 1 or len(data)
         if self._skipping or first_length > MAX_LINE_BYTES:
             self._skip(data[:first_length])
@@ -117,7 +138,7 @@ class _LogReader:
             line = self._line + (rejection.line or 0) + 1
             if line > self._judged_lines:
                 self._judged_lines = line
-                self._rejections.append(replace(rejection, line=line))
+                self._rejections.append(Rejection(rejection.reason, rejection.detail, line))
         if self._offset == 0:
             head = data[:_CHECKED_BYTES].partition(b"\n")[0]
             self._head = (len(head), digest(head))
@@ -143,5 +164,6 @@ class _LogReader:
             cursor,
             settled=not behind and not self._awaiting_zeros,
             behind=behind,
+            awaiting_zeros=self._awaiting_zeros,
             held_back=self._held_back,
         )

@@ -19,6 +19,8 @@ from agent.seam.source import Source
 log = logging.getLogger(__name__)
 
 _LOGGED_UNREADABLE = 10
+# Between a rotation and the new log there is no file, and only the cursor can find the old one.
+_KEEP_CURSOR_SECONDS = 300.0
 
 
 def committed_in(snapshot: Snapshot) -> Committed:
@@ -55,6 +57,7 @@ class Tree:
         self._walker: Walker | None = None
         self._busy_since: float | None = None
         self._fault: str | None = None
+        self._missing_since: dict[str, float] = {}  # by cursor
         self.watched = watched
         self.sources = sources
         self.path = mount.path if mount else os.path.abspath(os.path.expanduser(watched))
@@ -104,7 +107,7 @@ class Tree:
         found = await self._lane.run(partial(self._walker.walk, self._forest.mounts.file_systems))
         committed = committed_in(self._forest.writer.snapshot)
         self.files.track(self._forest.unclaimed(self, found.files), committed)
-        if self.found is None or self.found.files != found.files:
+        if self.found is None or self.found.files != found.files or self._is_forgetting_due():
             await self._forget_cursors(found)
         self.found = found
         paths = await self._lane.run(self.files.changed)
@@ -131,19 +134,30 @@ class Tree:
             paths = result.remaining
         return failures
 
+    def _is_forgetting_due(self) -> bool:
+        now = time.monotonic()
+        return now - min(self._missing_since.values(), default=now) >= _KEEP_CURSOR_SECONDS
+
     async def _forget_cursors(self, found: Found) -> None:
-        """Drop the cursors of files that are gone from this tree."""
+        """Drop the cursors of files that have been gone from this tree for a while."""
+        now = time.monotonic()
+        still_kept: dict[str, float] = {}
         unseen = [*found.unreadable, *(mount.path for mount in found.mounts)]
         for source in self.sources:
             others = [tree for tree in self._forest.trees_of(source) if tree is not self]
             elsewhere = [*unseen, *(tree.path for tree in others if tree.found is None)]
-            gone: dict[str, bytes | None] = {
-                key: None
+            missing = {
+                key: self._missing_since.get(key, now)
                 for key in self._forest.writer.snapshot.cursors[source.name]
                 if (path := key.removeprefix(CURSOR_PREFIX)) not in found.files
                 and is_within(path, [self.path])
                 and not is_within(path, elsewhere)
                 and not any(path in tree.files for tree in others)
             }
+            gone: dict[str, bytes | None] = {
+                key: None for key, since in missing.items() if now - since >= _KEEP_CURSOR_SECONDS
+            }
+            still_kept |= {key: since for key, since in missing.items() if key not in gone}
             if gone:
                 await self._forest.writer.apply(source.name, Batch(cursors=gone))
+        self._missing_since = still_kept

@@ -1,29 +1,12 @@
 import gzip
-import json
 import os
 
 import pytest
 
-from agent.model.values import iso
+from agent.readers import files
 from agent.readers.logs import MAX_LINE_BYTES
+from tests.support.execution_log import records
 from tests.support.rig import Rig, make_source
-
-
-def records(first, last):
-    return b"".join(
-        json.dumps(
-            {
-                "ts": iso(1_790_000_000 + n),
-                "event": "job_metrics",
-                "job_id": "j:training:0",
-                "op": "step",
-                "duration_s": 0.5,
-                "error": None,
-            }
-        ).encode()
-        + b"\n"
-        for n in range(first, last)
-    )
 
 
 @pytest.fixture
@@ -147,3 +130,97 @@ def test_only_regular_files_inside_the_root_are_read(rig, downloads, tmp_path):
         "outward": "a link that leads out of the watched folders",
         "loop": "Too many levels of symbolic links",
     }
+
+
+@pytest.mark.parametrize(
+    "name", ["execution.jsonl.1", "execution-0304.jsonl", "execution.jsonl.1.gz"]
+)
+def test_a_rotated_log_is_drained_before_the_new_one(name, log, count):
+    log.write_bytes(records(0, 2))
+    count()
+    log.with_name(name).write_bytes(
+        (gzip.compress if name.endswith("gz") else bytes)(records(0, 5))
+    )
+    log.write_bytes(records(5, 6))
+
+    assert count() == 6
+
+
+def test_a_new_log_in_a_reused_inode_is_read_from_its_start(log, count):
+    log.write_bytes(records(0, 3))
+    count()
+    log.write_bytes(records(10, 15))
+
+    assert count() == 8
+
+
+def test_two_logs_that_begin_alike_keep_their_own_positions(log, count, downloads):
+    banner = b'{"logger": "start"}\n' * 300
+    log.write_bytes(banner + records(0, 3))
+    count()
+    (downloads / "other").mkdir()
+    (downloads / "other/execution.jsonl").write_bytes(banner + records(10, 15))
+
+    assert count() == 8
+
+
+def test_a_log_is_followed_from_zero_bytes_and_before_its_first_newline(log, count, rig, downloads):
+    for size in (0, 9):
+        log.write_bytes(records(0, 1)[:size])
+        assert (rig.read(downloads), rig.rejections) == ({}, [])
+    log.write_bytes(records(0, 1).rstrip())
+
+    assert count() == 1
+
+
+def test_a_truncated_log_that_regrows_with_the_same_beginning_is_read_again(log, count):
+    banner = b'{"logger": "start"}\n' * 300
+    log.write_bytes(banner + records(0, 3))
+    count()
+    log.write_bytes(banner + records(10, 15))
+
+    assert count() == 8
+
+
+def test_a_cached_size_below_the_position_causes_no_rewind(log, count, rig, monkeypatch):
+    log.write_bytes(b"torn\n" + records(0, 5))
+    count()
+    cached = log.stat()
+    monkeypatch.setattr(os, "fstat", lambda _: cached)
+
+    for total in (7, 9):
+        log.write_bytes(b"torn\n" + records(0, total))
+        assert count() == total
+    assert len(rig.rejections) == 1
+
+
+def test_a_hole_in_a_log_that_never_rests_is_passed_in_the_end(log, count, rig, monkeypatch):
+    start = records(0, 1) + b"\0" * 2 * MAX_LINE_BYTES
+    log.write_bytes(start + records(1, 2))
+    assert count() == 1
+
+    later = files.time.monotonic() + 60
+    monkeypatch.setattr(files.time, "monotonic", lambda: later)
+    log.write_bytes(start + records(1, 3) + b"\0" * 9 + records(4, 5))
+
+    assert (count(), rig.rejections) == (3, [])
+
+
+def test_an_idle_poll_looks_at_neither_neighbours_nor_quiet_logs(log, downloads, monkeypatch):
+    quiet = downloads / "quiet/execution.jsonl"
+    quiet.parent.mkdir()
+    for path in (log, quiet, downloads / "neighbour"):
+        path.write_bytes(records(0, 1))
+    os.utime(quiet, (1e9, 1e9))
+    watched, nothing = files.FileSet([make_source("cortex")]), {"cortex": {}}
+    committed = files.Committed(nothing, nothing)
+    watched.track({str(log): False, str(quiet): False}, committed)
+    watched.adopt(watched.read([str(quiet)], [str(downloads)], committed))
+    watched.adopt(watched.read([str(log)], [str(downloads)], committed))
+    looked_at, stat = [], os.stat
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", lambda path: looked_at.append(path) or stat(path))
+        watched.changed(active_only=True)
+
+    assert looked_at == [str(log)]
