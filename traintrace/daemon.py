@@ -12,14 +12,13 @@ from collections.abc import Coroutine, Sequence
 from functools import partial
 from typing import Any
 
-import msgspec
 from yarl import URL
 
 from agent.engine import Engine
 from agent.runner.following import Follower
 from agent.runner.health import Health
 from agent.runner.polling import keep_polling
-from agent.runner.writer import Writer
+from agent.runner.writer import CommitError, Writer
 from agent.seam.source import Source
 from agent.store import database
 from agent.store.database import StateError
@@ -34,6 +33,8 @@ from traintrace.listening import StartError, listening
 from traintrace.supervision import Supervisor
 
 log = logging.getLogger(__name__)
+
+_OPEN_RETRY_SECONDS = 1.0
 
 _CANCEL_AGAIN_SECONDS = 3.0
 
@@ -60,7 +61,14 @@ async def _serve(config: Config, sources: Sequence[Source], receiver: Receiver |
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(writer.close)
         await _listen(config, writer, health, stack)
-        await writer.open(partial(_open_engine, config, sources, tracing=receiver is not None))
+        while not writer.ready:
+            try:
+                await writer.open(partial(_open_engine, config, sources, tracing=bool(receiver)))
+            except CommitError as error:
+                health.report_part("state", str(error))
+                await asyncio.sleep(_OPEN_RETRY_SECONDS)
+                if stop.is_set():
+                    return
         await supervisor.ready(health)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(work) for work in _work(sources, receiver, writer, health)]
@@ -95,10 +103,24 @@ async def _listen(
 
 def _open_engine(config: Config, sources: Sequence[Source], *, tracing: bool) -> Engine:
     path = config.state_dir / database.STATE_FILE
+    capacity, policy = config.settings.otlp.max_pending_spans, config.policy(tracing=tracing)
     try:
-        store = Store(database.connect(path), config.settings.otlp.max_pending_spans)
-        return Engine(store, sources, config.policy(tracing=tracing), time.time())
-    except (sqlite3.Error, msgspec.DecodeError, OSError) as error:
+        while True:
+            with contextlib.ExitStack() as unless_opened:
+                store = Store(database.connect(path), capacity, path=path)
+                unless_opened.callback(store.close)
+                try:
+                    engine = Engine(store, sources, policy, time.time(), doubt_leaps=True)
+                except sqlite3.Error as error:
+                    if not database.is_damage(error):
+                        raise
+                    store.set_aside(error)
+                else:
+                    unless_opened.pop_all()
+                    return engine
+    except (sqlite3.Error, OSError) as error:
+        if database.is_write_failure(error):
+            raise CommitError(f"cannot write the state: {error}") from error
         raise StateError(f"cannot open {path}: {error}") from error
 
 

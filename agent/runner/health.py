@@ -19,7 +19,7 @@ class Health:
         self.collectors: dict[tuple[str, str], str | None] = {}  # the fault, or None when up
         self.unavailable: dict[tuple[str, str], str] = {}  # collectors that may not run, and why
         self.roots: dict[tuple[str, str], RootStatus] = {}  # by source and watched path
-        self.parts: dict[str, str | None] = {}  # the state file and the span receiver
+        self.parts: dict[str, str | None] = {}  # the state file, tracking and the span receiver
 
     def report(self, source: str, collector: str, fault: str | None) -> None:
         key = (source, collector)

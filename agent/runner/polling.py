@@ -60,13 +60,14 @@ def _backoff(interval: float, failures: int) -> float:
 
 async def _poll(source: Source, schedule: Schedule, writer: Writer) -> None:
     """Poll and commit. Whatever goes wrong comes out as a `PollError`."""
-    snapshot, now, name = writer.snapshot, time.time(), schedule.poller.name
+    now, began = await writer.now(), time.monotonic()
+    snapshot, name = writer.snapshot, schedule.poller.name
     context = PollContext(now, snapshot.sources[source.name].jobs, snapshot.cursors[source.name])
     try:
         async with asyncio.timeout(schedule.timeout):
             batch = await schedule.poller.poll(context)
         # The next poll will take about as long as this one, and a busy machine adds a little.
-        fresh_for = _FRESH_INTERVALS * (schedule.interval + time.time() - now) + 5.0
+        fresh_for = _FRESH_INTERVALS * (schedule.interval + time.monotonic() - began) + 5.0
         await writer.apply(source.name, batch, Pass(name, now, fresh_for))
     except PollError:
         raise

@@ -1,6 +1,8 @@
 """The event loop's handle on the engine, which lives on a thread of its own."""
 
 import asyncio
+import contextlib
+import logging
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -14,9 +16,12 @@ from agent.runner.health import Health
 from agent.runner.rejections import RejectionLog
 from agent.tracking.step import Pass
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.5
+_CALM_SECONDS = 3.0  # without a failed write, before the state is tried and called well
 
 
 class CommitError(Exception):
@@ -29,12 +34,14 @@ class Writer:
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
         self._rejections = RejectionLog()
         self._engine: Engine
+        self._failed_at = 0.0
         self.ready = False
         self.spans_waiting = asyncio.Event()
 
     async def open(self, make_engine: Callable[[], Engine]) -> None:
         self._engine = await asyncio.wrap_future(self._thread.submit(make_engine))
         self.ready = True
+        self._health.report_part("state", None)
         self.spans_waiting.set()
 
     async def close(self) -> None:
@@ -52,16 +59,36 @@ class Writer:
             lambda: self._engine.apply(source, batch, time.time(), completed=completed)
         )
         self._rejections.add(batch.rejections)
-        if batch.observations or batch.cursors:
-            self._health.report_part("state", None)
+
+    async def now(self) -> float:
+        """Give a time to stamp reports with. None that the engine holds is later."""
+        if time.time() < self._engine.latest_time:
+            await self._call(lambda: self._engine.set_clock(time.time()))
+        return time.time()
 
     async def keep_time(self) -> None:
         while True:
+            failing = self._health.parts.get("state") or not self._engine.is_saved
+            if failing and time.monotonic() - self._failed_at > _CALM_SECONDS:
+                with contextlib.suppress(CommitError):
+                    await self._call(self._engine.save)
+                    self._health.report_part("state", None)
             await asyncio.sleep(_TICK_SECONDS)
-            try:
-                await self._call(lambda: self._engine.tick(time.time()))
-            except CommitError:
-                continue
+            for source in self.snapshot.sources:
+                await self._tick(source)
+
+    async def _tick(self, source: str) -> None:
+        part = f"{source}/tracking"
+        try:
+            await self._call(lambda: self._engine.tick_source(source, time.time()))
+        except CommitError:
+            return
+        except Exception as error:
+            if not self._health.parts.get(part):
+                log.exception("%s crashed", part)
+            self._health.report_part(part, f"tracking crashed with {type(error).__name__}")
+        else:
+            self._health.report_part(part, None)
 
     async def ping(self) -> None:
         """Return once the engine's thread has answered. This does not touch the disk."""
@@ -76,7 +103,8 @@ class Writer:
     async def _call(self, call: Callable[[], T]) -> T:
         try:
             result = await asyncio.wrap_future(self._thread.submit(call))
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
+            self._failed_at = time.monotonic()
             fault = f"cannot write the state: {error}"
             self._health.report_part("state", fault)
             raise CommitError(fault) from error

@@ -1,9 +1,17 @@
-"""Opens the state file: its lock, its settings and its schema."""
+"""Opens the state file: its lock, its settings and its schema. Sets a damaged one aside."""
 
+import contextlib
 import fcntl
+import logging
 import sqlite3
+import tempfile
+import time
 from pathlib import Path
 from typing import IO
+
+import msgspec
+
+log = logging.getLogger(__name__)
 
 STATE_FILE = "state.db"
 _LOCK_FILE = "lock"
@@ -40,6 +48,39 @@ class StateError(Exception):
     """The state cannot be used. The message says why, and what to do."""
 
 
+class DamageError(sqlite3.DatabaseError):
+    """Damage that we found, rather than SQLite."""
+
+
+def is_damage(error: BaseException) -> bool:
+    """Say whether the file's content is at fault. A busy or closed file, or a full disk, is not."""
+    damaged = _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return damaged or isinstance(error, DamageError | msgspec.DecodeError)
+
+
+def is_write_failure(error: BaseException) -> bool:
+    """Say whether the disk refused a write. A quota shows as an I/O error."""
+    return _code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+
+
+def _code(error: BaseException) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+def set_aside(path: Path, cause: BaseException) -> None:
+    """Move the file and its WAL to a new folder. Do so before closing, which would merge them."""
+    prefix = time.strftime("damaged-%Y%m%dT%H%M%SZ-", time.gmtime())
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
+    for file in (_wal_of(path), path):
+        if file.exists():
+            file.rename(folder / file.name)
+    log.error("%s is damaged (%s); it is kept in %s, and a new one begun", path, cause, folder)
+
+
+def _wal_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}-wal")
+
+
 def lock(directory: Path) -> IO[bytes]:
     """Claim the folder for as long as the returned file stays open."""
     try:
@@ -58,9 +99,17 @@ def lock(directory: Path) -> IO[bytes]:
 
 
 def connect(path: Path | None) -> sqlite3.Connection:
-    """Open a state file, or with no path a state in memory, at the current schema."""
+    """Open a state file, or with no path a state in memory, at the current schema.
+
+    A damaged file is set aside, and an empty one takes its place.
+    """
     if path is not None:
-        path.touch(mode=0o600)
+        if not path.exists():
+            path.touch(mode=0o600)
+        wal = _wal_of(path)
+        if not path.stat().st_size and wal.exists() and wal.stat().st_size:
+            set_aside(path, DamageError("it is empty, but has a WAL"))  # SQLite would delete that
+            return connect(path)
     connection = sqlite3.connect(path or ":memory:")
     try:
         # Exclusive locking lets WAL work without shared memory, which NFS lacks.
@@ -71,12 +120,23 @@ def connect(path: Path | None) -> sqlite3.Connection:
                 f"{path} has schema {version}, from a newer traintrace; "
                 f"this one reads up to {len(_MIGRATIONS)}"
             )
+        if version:
+            _check_pages(connection)
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute("PRAGMA journal_size_limit = 16777216")
         for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):
             connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
-    except BaseException:
-        connection.close()
-        raise
+    except BaseException as error:
+        with contextlib.closing(connection):
+            if path is None or not is_damage(error):
+                raise
+            set_aside(path, error)
+        return connect(path)
     return connection
+
+
+def _check_pages(connection: sqlite3.Connection) -> None:
+    (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+    if verdict != "ok":
+        raise DamageError(verdict.splitlines()[-1])

@@ -1,0 +1,64 @@
+"""Mends what a step of the wall clock would otherwise spoil."""
+
+import dataclasses
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from agent.model.observations import JobFacts, SubJobFacts
+from agent.model.states import Origin
+from agent.tracking.state import JobRecord, SourceState
+
+Report = TypeVar("Report", JobFacts, SubJobFacts)
+
+_APART_SECONDS = 1e-5
+
+
+def all_due(state: SourceState) -> SourceState:
+    """Have the next step look at every job again."""
+    return dataclasses.replace(state, due=dict.fromkeys(state.records, 0.0))
+
+
+def rewound(state: SourceState, now: float) -> SourceState:
+    """Bring the times that our own clock gave back to before `now`, so that news is newer."""
+    successes = {
+        collector: min(at, now - _APART_SECONDS)
+        for collector, at in state.record.last_success.items()
+    }
+    records = {job_id: _rewound_job(record, now) for job_id, record in state.records.items()}
+    record = replace(state.record, last_success=successes)
+    return all_due(dataclasses.replace(state, record=record, records=records))
+
+
+def _rewound_job(record: JobRecord, now: float) -> JobRecord:
+    evidence = record.evidence
+    reports: list[JobFacts | SubJobFacts] = [*evidence.reports]
+    for of_sub_job in evidence.sub_job_reports.values():
+        reports += of_sub_job
+    stamps = {report.at for report in reports if report.origin is Origin.API}
+    stamps |= {step.at for step in evidence.transitions if step.observed}
+    stamps |= {evidence.missing_at or 0.0, record.final_seen_at or 0.0}
+    ahead = sorted((at for at in stamps if at > now), reverse=True)
+    if not ahead:
+        return record
+    # They keep their order, which decides whose word stands.
+    moved = {at: now - rank * _APART_SECONDS for rank, at in enumerate(ahead, start=1)}
+
+    def back(reports: tuple[Report, ...]) -> tuple[Report, ...]:
+        return tuple(
+            replace(r, at=moved.get(r.at, r.at)) if r.origin is Origin.API else r for r in reports
+        )
+
+    transitions = (
+        replace(step, at=moved.get(step.at, step.at)) if step.observed else step
+        for step in evidence.transitions
+    )
+    evidence = replace(
+        evidence,
+        reports=back(evidence.reports),
+        sub_job_reports={key: back(each) for key, each in evidence.sub_job_reports.items()},
+        transitions=tuple(sorted(transitions)),
+        missing_at=moved.get(evidence.missing_at or 0.0, evidence.missing_at),
+    )
+    final_seen_at = record.final_seen_at and min(record.final_seen_at, now)
+    return replace(record, evidence=evidence, final_seen_at=final_seen_at)

@@ -1,0 +1,135 @@
+"""A damaged state file is set aside. One that we merely cannot use is left alone."""
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from agent.engine import Engine
+from agent.model.observations import Batch
+from agent.store import database
+from agent.store.store import Store
+from agent.tracking.state import Policy
+from tests.fixtures.make_state import NOW
+from tests.support.daemon import cortex_source
+from tests.support.rig import make_source
+from tests.support.samples import traintrace
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "state-schema-1.db"
+
+
+@pytest.fixture
+def state(tmp_path):
+    path = tmp_path / "daemon" / "state" / "state.db"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return shutil.copy(FIXTURE, path)
+
+
+def overwrite(path, offset, length):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(b"\xa5" * length)
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute(statement)
+
+
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in folder.glob("state.db*")}
+
+
+def open_engine(path):
+    store = Store(database.connect(path), 1000, path=path)
+    return Engine(store, [make_source("cortex")], Policy(), NOW)
+
+
+def run_on(state, downloads):
+    config = downloads / "traintrace.toml"
+    config.write_text(f'[[sources]]\ntype = "cortex"\nwatch = ["{downloads}"]\n')
+    flags = ("--config", config, "--listen", "127.0.0.1:0", "--state-dir", state.parent)
+    return traintrace("run", *flags, timeout=45)
+
+
+DAMAGE = {
+    "header": lambda path: overwrite(path, 0, 100),
+    "truncated": lambda path: os.truncate(path, 10_000),
+    "emptied": lambda path: os.truncate(path, 0),
+    "page": lambda path: overwrite(path, 3 * 4096, 4096),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_file_is_kept_byte_for_byte_with_its_wal(state, kind):
+    DAMAGE[kind](state)
+    state.with_name("state.db-wal").write_bytes(b"the last commits" * 10)
+    before = files_in(state.parent)
+
+    with closing(open_engine(state)) as engine:
+        assert not engine.snapshot.sources["cortex"].jobs
+
+    (kept,) = state.parent.glob("damaged-*")
+    assert files_in(kept) == before
+
+
+def test_the_daemon_starts_on_an_undecodable_record_and_a_second_one_is_refused(
+    daemon, state, downloads
+):
+    execute(state, "UPDATE jobs SET record = x'c1' WHERE job_id = 'by-hand'")
+    before = state.read_bytes()
+    daemon.start(cortex_source(downloads))
+    (kept,) = state.parent.glob("damaged-*")
+    assert (kept / "state.db").read_bytes() == before
+    assert "is damaged (a record cannot be decoded" in daemon.log()
+
+    second = run_on(state, downloads)
+    assert second.returncode != 0
+    (line,) = second.stderr.splitlines()
+    assert "another traintrace is using the state" in line
+    assert daemon.wait_for_fresh_poll("cortex").value("traintrace_collector_up") == 1
+    assert list(state.parent.glob("damaged-*")) == [kept]
+    assert daemon.stop() == 0
+
+
+def test_damage_found_while_running_costs_only_the_waiting_spans(state):
+    connection = database.connect(state)
+    engine = Engine(Store(connection, 1000, path=state), [make_source("cortex")], Policy(), NOW)
+    before = engine.snapshot
+    connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    connection.execute("PRAGMA shrink_memory")
+    overwrite(state, 4096, state.stat().st_size - 4096)
+
+    engine.apply("cortex", Batch(cursors={"new": b"1"}), NOW)
+    assert engine.peek_spans(10) == {}
+    engine.close()
+
+    assert len(list(state.parent.glob("damaged-*/state.db"))) == 1
+    with closing(open_engine(state)) as engine:
+        after = engine.snapshot
+    assert after.sources["cortex"].records == before.sources["cortex"].records
+    assert after.sources["cortex"].record == before.sources["cortex"].record
+    assert after.cursors["cortex"] == {**before.cursors["cortex"], "new": b"1"}
+    assert after.outbox.dropped == before.outbox.dropped + before.outbox.pending
+
+
+@pytest.mark.parametrize("cause", ["newer traintrace", "locked", "unable to open"])
+def test_a_file_that_is_newer_locked_or_unreadable_is_left_alone(state, downloads, cause):
+    with closing(sqlite3.connect(state)) as other:
+        if cause == "newer traintrace":
+            execute(state, "PRAGMA user_version = 99")
+        before = state.read_bytes()
+        if cause == "locked":
+            other.execute("BEGIN EXCLUSIVE")
+        if cause == "unable to open":  # permissions would not stop root
+            state.rename(downloads / "moved")
+            state.mkdir()
+        result = run_on(state, downloads)
+
+    assert result.returncode != 0
+    assert cause in result.stderr
+    assert (state if state.is_file() else downloads / "moved").read_bytes() == before
+    assert not list(state.parent.glob("damaged-*"))

@@ -1,0 +1,121 @@
+"""Every release must open a state of schema 1 whole. Neither the file nor these values change."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from msgspec import msgpack
+
+from agent.model import observations as seen
+from agent.model.states import Kind, Origin, RejectReason, State
+from agent.readers.cursor import FileCursor
+from agent.store import database
+from agent.store.outbox import OutboxCounts
+from agent.store.store import Store
+from agent.tracking.state import Changes
+from tests.support.rig import Rig, make_source
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "state-schema-1.db"
+NOW = 1_800_000_000.0
+AT = NOW - 100
+LOGGED_JOB = "c0de0001-aaaa-4bbb-8ccc-000000000001"
+
+
+@pytest.fixture
+def state(tmp_path):
+    return shutil.copy(FIXTURE, tmp_path / "state.db")
+
+
+@pytest.fixture
+def store(state):
+    with closing(Store(database.connect(state), 1000)) as store:
+        yield store
+
+
+def test_no_stored_field_is_dropped_on_reading(state):
+    def within(old, new):
+        if isinstance(old, dict):
+            return all(key in new and within(value, new[key]) for key, value in old.items())
+        if isinstance(old, list):
+            return len(new) >= len(old) and all(map(within, old, new))
+        return old == new
+
+    with closing(database.connect(state)) as db:
+        store = Store(db, 1000)
+        pairs = [
+            (record, store.load_jobs(source)[job_id])
+            for source, job_id, record in db.execute("SELECT source, job_id, record FROM jobs")
+        ]
+        pairs += [
+            (record, store.load_source(name))
+            for name, record in db.execute("SELECT name, record FROM sources")
+        ]
+    assert len(pairs) == 9
+    for stored, loaded in pairs:
+        assert within(msgpack.decode(stored), msgpack.decode(msgpack.encode(loaded)))
+
+
+def test_every_kind_of_evidence(store):
+    jobs = store.load_jobs("cortex")
+    job = "by-hand"
+    evidence, journal = jobs[job].evidence, jobs[job].evidence.journal
+    (report,) = evidence.reports
+    assert (report.origin, report.at, report.state) == (Origin.API, AT, State.FAILED)
+    assert (report.failure.message, report.failure.exit_code) == ("it broke", 3)
+    assert evidence.sub_job_reports["sub"][0].accelerators == 8
+    assert evidence.missing_at == AT + 1
+    assert evidence.transitions == (seen.Transition(job, Origin.API, AT - 50, State.RUNNING),)
+    assert journal.intervals == (seen.Interval(job, "checkpoint", AT - 40, AT - 30),)
+    assert journal.restarts == (seen.Restart(job, 1, AT - 45),)
+    assert journal.notices == (seen.Notice(job, AT - 20, "a warning"),)
+    assert [(p.step, p.loss) for p in journal.training + journal.evaluation] == [
+        (7, 0.5),
+        (7, 0.75),
+    ]
+    assert journal.checkpoints == (seen.Checkpoint(job, "ckpt", AT - 30, step=5),)
+    assert journal.usage[0].accelerator_ratio == 0.25
+    (log,) = jobs[LOGGED_JOB].evidence.logs.values()
+    assert {"create-job", "fwd-bwd", "step"} <= log.totals.keys()
+
+
+def test_cursors(store):
+    (cursor,) = store.load_cursors("cortex").values()
+    assert msgpack.decode(cursor, type=FileCursor).offset == 2506
+    names = {Path(key).name for key in store.load_cursors("cerebras")}
+    assert names == {"job_execute_failed.yaml", "run_meta_2.10_restart.json"}
+
+
+def test_sent_queued_and_held_spans(store):
+    assert store.outbox.counts() == OutboxCounts(pending=29, exported=2, dropped=1)
+    queued = store.outbox.peek(-1)
+    assert len(queued) == 29
+    store.outbox.offer(Changes(complete_traces={store.load_jobs("cortex")["busy"].trace_id}))
+    held = [span for row, span in store.outbox.peek(-1).items() if row not in queued]
+    assert sorted((span.name, span.end - span.start) for span in held) == [
+        ("step", 1),
+        ("step", 2),
+        ("step", 3),
+    ]
+
+
+def test_an_engine_resumes_the_jobs_and_counts_nothing_again(state):
+    rig = Rig(make_source("cerebras"), now=NOW, state=state)
+    rig.engine.close()
+    assert len(rig.jobs) == 4
+    assert rig.fleet.finished == {
+        (Kind.COMPILE, State.SUCCEEDED): 2,
+        (Kind.EXECUTE, State.FAILED): 1,
+    }
+
+    rig = Rig(make_source("cortex"), now=NOW, state=state)
+    rig.engine.close()
+    assert {job_id: job.state for job_id, job in rig.jobs.items() if job.sealed} == {
+        "by-hand": State.FAILED,
+        LOGGED_JOB: State.ENDED,
+    }
+    assert rig.state.record.first_start == 1e9
+    assert rig.fleet.finished == {(Kind.JOB, State.ENDED): 1, (Kind.JOB, State.FAILED): 1}
+    assert rig.fleet.rejected == {RejectReason.MALFORMED: 1}
+    assert rig.fleet.operation_durations["fwd-bwd"].sum == 1.375
+    assert not list(state.parent.glob("damaged-*"))
