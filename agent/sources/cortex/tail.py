@@ -76,8 +76,8 @@ class _Reader:
         page: Fields = await api.tail(self.position.job_id, self.sub_job_id, cursor, lines)
         if page and not page.keys() & {"entries", "next_cursor", "eof"}:
             raise PollError("the service sent something unexpected: it is not a page of a log")
-        cursor = page.get("next_cursor")
-        if isinstance(cursor, str) and cursor.encode(errors="replace").decode() != cursor:
+        onward = page.get("next_cursor")
+        if isinstance(onward, str) and onward.encode(errors="replace").decode() != onward:
             raise PollError("the service sent something unexpected: a cursor that is not Unicode")
         return dict(page)
 
