@@ -156,7 +156,8 @@ class Campaign:
         world, result = self._world, self._result
         self._receiver.start()
         self._daemon.start(
-            cerebras_source(world.cluster),
+            # Only a full listing finds a job that has no files and lives between two polls.
+            cerebras_source(world.cluster, full_listing_interval="5s"),
             cortex_source(world.downloads),
             otlp={"endpoint": self._receiver.url, "close_run_after": "2s"},
         )
