@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint golden
+.PHONY: demo test lint golden bench faults
 
 demo: $(VENV)/.installed
 	@exec $(BIN)/python -m traintrace demo $(DEMO_ARGS)
@@ -14,6 +14,13 @@ test: $(VENV)/.installed-test
 # Rewrites the generated files that tests compare against. Read the diff before you commit it.
 golden: $(VENV)/.installed-test
 	UPDATE_GOLDEN=1 $(BIN)/python -m pytest -k 'golden or generated'
+
+# Needs Debian's mtail, 5 GB in the temporary folder, and a quiet machine.
+bench: $(VENV)/.installed-test
+	$(BIN)/python -m bench.speed $(BENCH_ARGS)
+
+faults: $(VENV)/.installed-test
+	$(BIN)/python -m bench.faults $(FAULTS_ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check

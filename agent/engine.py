@@ -10,13 +10,13 @@ from typing import TypeVar
 
 from msgspec import DecodeError
 
-from agent.clock import all_due, rewound
 from agent.model.observations import Batch
 from agent.model.spans import Span
 from agent.seam.source import Source
 from agent.store.database import is_damage, is_write_failure
 from agent.store.outbox import OutboxCounts
 from agent.store.store import StateTooLargeError, Store
+from agent.tracking.clock import all_due, rewound
 from agent.tracking.state import Changes, Policy, SourceRecord, SourceState
 from agent.tracking.step import Pass, advance
 

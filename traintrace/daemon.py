@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -35,7 +36,6 @@ from traintrace.supervision import Supervisor
 log = logging.getLogger(__name__)
 
 _OPEN_RETRY_SECONDS = 1.0
-
 _CANCEL_AGAIN_SECONDS = 3.0
 
 
@@ -44,6 +44,9 @@ def run_daemon(config: Config) -> None:
     receiver = find_receiver(config.settings.otlp, os.environ)
     # Reading threads are busy for seconds on end, and a scrape must not queue behind them.
     sys.setswitchinterval(0.001)
+    # A full collection stops every thread for as long as it takes to visit every job. Jobs hold
+    # no cycles, so collect seldom.
+    gc.set_threshold(50_000, 20, 100)
     try:
         with database.lock(config.state_dir):
             asyncio.run(_serve(config, sources, receiver))

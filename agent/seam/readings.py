@@ -46,11 +46,12 @@ def web_link(value: object) -> str | None:
     """Give an http or https URL without its credentials, or None for anything else."""
     try:
         parts = urlsplit(text(value, 2000) or "")
+        parts = urlsplit(urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2])))
     except ValueError:
         return None
     if parts.scheme not in ("http", "https") or not parts.netloc:
         return None
-    return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2]))
+    return urlunsplit(parts)
 
 
 def stated(**values: str | None) -> dict[str, str]:

@@ -68,12 +68,10 @@ def extent_of(job: Job, announced_at: float | None = None) -> tuple[float, float
     times = [announced_at, job.submitted_at, job.last_activity_at]
     if job.phases:
         times.append(job.phases[0].start)
-    for sub_job in job.sub_jobs.values():
-        times.append(sub_job.first_operation_at)
+    times += [sub_job.first_operation_at for sub_job in job.sub_jobs.values()]
     for interval in job.journal.intervals:
         times += (interval.start, interval.end)
-    for restart in job.journal.restarts:
-        times.append(restart.at)
+    times += [restart.at for restart in job.journal.restarts]
     known = [at for at in times if at is not None]
     return (min(known), max(known)) if known else None
 

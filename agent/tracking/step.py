@@ -106,6 +106,9 @@ class _Step:
             self._changed.add(job_id)
         elif _activity(known) != _activity(job):
             self._changed.add(job_id)
+        elif scene.source.polls_jobs:
+            # A poll that only repeats itself must not make views render the job again.
+            job = replace(job, facts=known.facts, sub_jobs=known.sub_jobs)
         if known:
             job = replace(job, relation=known.relation, diagnosis=known.diagnosis)
         self._records[job_id], self._jobs[job_id] = record, job
@@ -199,5 +202,5 @@ def _outline(job: Job) -> tuple[object, ...]:
 
 
 def _activity(job: Job) -> tuple[object, ...]:
-    sub_jobs = [(replace(sub.facts, at=0.0), sub.operations) for sub in job.sub_jobs.values()]
+    sub_jobs = [replace(sub, facts=replace(sub.facts, at=0.0)) for sub in job.sub_jobs.values()]
     return job.last_activity_at, job.journal, sub_jobs

@@ -15,7 +15,7 @@ from agent.model.values import iso
 from agent.runner.health import Health
 from agent.runner.writer import Writer
 from exporters.prometheus.scrape import Scraper
-from exporters.web import access, pages
+from exporters.web import access
 from exporters.web.documents import Document
 from exporters.web.links import GrafanaSettings
 from exporters.web.settings import WebSettings
@@ -112,6 +112,8 @@ class Site:
         return web.Response(text="ready\n")
 
     async def _overview(self, request: web.Request) -> web.Response:
+        from exporters.web import pages  # the template engine is a tenth of our start-up time
+
         views = self._views()
         try:
             query = Query.parse(request.query)
@@ -124,6 +126,8 @@ class Site:
         )
 
     async def _job_page(self, request: web.Request) -> web.Response:
+        from exporters.web import pages
+
         views = self._views()
         job = await asyncio.to_thread(views.job, **request.match_info)
         if job is None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
@@ -36,6 +36,8 @@ from agent.sources.cortex.terms import split_sub_job_id
 MAX_OPERATION_NAMES = 64  # per sub-job; further names are counted as "other"
 MAX_SUB_JOBS = 1000  # per log
 
+_MARK_EVERY = 50
+
 _duration = attrgetter("duration_s")
 
 
@@ -49,6 +51,7 @@ class _Tally(Struct, omit_defaults=True):
     last_error_at: float | None = None
     span_floor: float = -1.0  # a budget's worth of slower operations has been seen
     errors_offered: int = 0
+    span_marks: list[float] = []  # each stands for `_MARK_EVERY` operations at least that slow
 
 
 class OperationFold:
@@ -66,10 +69,12 @@ class OperationFold:
 
     def add(self, records: Sequence[Record]) -> int:
         """Fold records in. Give the number left out for naming too many sub-jobs."""
-        written_ids = {record.job_id for record in records}
+        first_id = records[0].job_id if records else None
+        # Comparing is quicker than hashing, and nearly every log has just the one sub-job.
+        written_ids = {first_id, *[r.job_id for r in records if r.job_id != first_id]}
         ids = {id_: values.text(id_) or self._default_sub_job for id_ in written_ids}
         groups: defaultdict[str, list[Record]] = defaultdict(list)
-        if len(ids) == 1:
+        if len(ids) == 1 and records:
             groups[ids[records[0].job_id]] += records
         else:
             for record in records:
@@ -89,8 +94,10 @@ class OperationFold:
         by_name: defaultdict[str, list[Record]] = defaultdict(list)
         for record in records:
             by_name[record.op].append(record)
+        failed = [record for record in records if record.error]
+        errors = Counter([record.op for record in failed])
         for written, group in by_name.items():
-            name, totals = _operation_name(written), _totals_of(group)
+            name, totals = _operation_name(written), _totals_of(group, errors[written])
             if name not in tally.totals and len(tally.totals) >= MAX_OPERATION_NAMES:
                 name = OTHER_OPERATION
             tally.totals[name] = tally.totals[name] + totals if name in tally.totals else totals
@@ -98,7 +105,6 @@ class OperationFold:
         # Records are written as operations end, so only the outer ones need their times read.
         tally.first_at = tally.first_at or next(filter(None, map(_start_of, records)), None)
         tally.last_at = values.latest(tally.last_at, _last_end(records))
-        failed = [record for record in records if record.error]
         tally.last_error_at = values.latest(tally.last_error_at, _last_end(failed))
         self._newest[sub_job_id] = records[-1]
         self._shortlist(sub_job_id, records, failed)
@@ -123,6 +129,16 @@ class OperationFold:
             self._slowest[sub_job_id] = kept
             self._tallies[sub_job_id].span_floor = kept[-1].duration_s
 
+    def _raise_floor(self, sub_job_id: str) -> None:
+        """Remember enough of this shortlist for later ones to leave out what cannot win."""
+        tally, marks_needed = self._tallies[sub_job_id], OPERATION_SPANS_PER_TRACE // _MARK_EVERY
+        slowest = heapq.nlargest(OPERATION_SPANS_PER_TRACE, self._slowest[sub_job_id], _duration)
+        marks = map(_duration, slowest[_MARK_EVERY - 1 :: _MARK_EVERY])
+        tally.span_marks = heapq.nlargest(marks_needed, [*tally.span_marks, *marks])
+        if len(tally.span_marks) == marks_needed:
+            tally.span_floor = max(tally.span_floor, tally.span_marks[-1])
+        self._slowest[sub_job_id] = [r for r in slowest if r.duration_s >= tally.span_floor]
+
     def drain(self, *, caught_up: bool) -> list[Observation]:
         observations: list[Observation] = []
         for sub_job_id, tally in self._tallies.items():
@@ -141,7 +157,7 @@ class OperationFold:
             )
             if newest := self._newest.pop(sub_job_id, None):
                 observations += _implied_by(newest, sub_job_id, tally.last_at)
-                self._trim(sub_job_id)
+                self._raise_floor(sub_job_id)
                 shortlist = self._failed.pop(sub_job_id) + self._slowest.pop(sub_job_id)
                 operations = tuple(filter(None, map(_as_operation, shortlist)))
                 observations.append(OperationSamples(job_id, sub_job_id, operations))
@@ -182,12 +198,12 @@ def _operation_name(written: str) -> str:
     return (values.text(written, 64) or OTHER_OPERATION).lower()
 
 
-def _totals_of(records: Sequence[Record]) -> OperationTotals:
+def _totals_of(records: Sequence[Record], errors: int) -> OperationTotals:
     requests = [r.request_bytes for r in records if r.request_bytes is not None]
     responses = [r.response_bytes for r in records if r.response_bytes is not None]
     return OperationTotals(
-        Histogram.of(map(_duration, records), OPERATION_BOUNDS),
-        len([record for record in records if record.error]),
+        Histogram.of([r.duration_s for r in records], OPERATION_BOUNDS),
+        errors,
         float(sum(requests)) if requests else None,
         float(sum(responses)) if responses else None,
     )

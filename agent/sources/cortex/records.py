@@ -4,10 +4,10 @@
 quicker, by decoding whole runs of ordinary lines at once.
 """
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from agent.model import values
 from agent.model.observations import Rejection
@@ -30,48 +30,61 @@ _FAILURE_KEYS = (
 )
 
 _Size = Annotated[int, Meta(ge=0, le=_MAX_BYTES)]
+_Seconds = Annotated[float, Meta(ge=0, le=_MAX_DURATION_SECONDS)]
 
 
-class Record(Struct, gc=False):
+class Record(Struct, gc=False, kw_only=True):
     """One line. Names and times stay as they were written until something needs them."""
 
-    event: str | None = None
+    # In the service's own order, which the decoder tries first.
+    ts: str | None = None
     msg: str | None = None
     job_id: str | None = None  # the sub-job's id, despite the name
     op: str = ""
-    duration_s: Annotated[float, Meta(ge=0, le=_MAX_DURATION_SECONDS)] = -1.0
-    error: str | UnsetType | None = UNSET
+    event: str | None = None
+    op_start: str | None = None
+    duration_s: _Seconds = -1.0
     request_bytes: _Size | None = None
     response_bytes: _Size | None = None
-    op_start: str | None = None
-    ts: str | None = None
+    error: str | UnsetType | None = UNSET
+
+
+class _PlainOperation(Record, gc=False, kw_only=True):
+    """A line in the usual form. The decoder itself proves that, so Python need not look."""
+
+    ts: str = field()
+    msg: Literal["job_metrics"] | None = None
+    op: Annotated[str, Meta(min_length=1)] = field()
+    event: Literal["job_metrics"] = field()
+    duration_s: _Seconds = field()
+    error: str | None = field()
 
 
 _decoder = msgspec.json.Decoder(Record)
+_any_lines = msgspec.json.Decoder(list[Record])
+_plain_lines: msgspec.json.Decoder[Any] = msgspec.json.Decoder(list[_PlainOperation])
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def read_records(lines: bytes) -> tuple[list[Record], list[Rejection]]:
     """Give the operations in some whole lines, and the lines that are unusable."""
-    try:
-        decoded = _decoder.decode_lines(lines)
-    except _DECODE_ERRORS:
+    # As one array, the lines decode in a single call, and each must be exactly one value.
+    separated = lines.replace(b"\n", b"\n,")
+    count = len(separated) - len(lines)
+    array = b"".join((b"[", memoryview(separated)[:-1], b"]"))
+
+    def decode(decoder: msgspec.json.Decoder[list[Record]]) -> list[Record] | None:
+        try:
+            records = decoder.decode(array)
+        except _DECODE_ERRORS:
+            return None
+        return records if len(records) == count else None
+
+    if not lines.endswith(b"\n"):
         return _read_each(lines, None)
-    # `decode_lines` splits at any white space, so make sure that each line gave one record.
-    if len(decoded) != lines.count(b"}\n") + lines.count(b"}\r\n") or len(decoded) != lines.count(
-        b"\n"
-    ):
-        return _read_each(lines, None)
-    plain = [
-        record
-        for record in decoded
-        if record.event == OPERATION_EVENT
-        and record.duration_s >= 0
-        and record.error is not UNSET
-        and record.ts is not None
-        and record.op.strip()
-    ]
-    return (plain, []) if len(plain) == len(decoded) else _read_each(lines, decoded)
+    if plain := decode(_plain_lines):
+        return plain, []
+    return _read_each(lines, decode(_any_lines))
 
 
 def _read_each(lines: bytes, decoded: list[Record] | None) -> tuple[list[Record], list[Rejection]]:
@@ -102,7 +115,7 @@ def _is_plain_operation(record: Record) -> bool:
         and record.duration_s >= 0
         and record.error is not UNSET
         and record.ts is not None
-        and bool(record.op.strip())
+        and bool(record.op)
     )
 
 
@@ -125,7 +138,7 @@ def read_carefully(line: bytes) -> Record | tuple[RejectReason, str] | None:
     if not any(isinstance(mark, str) and mark.strip().lower() == OPERATION_EVENT for mark in marks):
         return None
     name, duration = fields.get("op"), values.number(fields.get("duration_s"))
-    if not isinstance(name, str) or not name.strip():
+    if not isinstance(name, str) or not name:
         return RejectReason.INVALID, "the operation has no `op`"
     if duration is None or not 0 <= duration <= _MAX_DURATION_SECONDS:
         return RejectReason.INVALID, "`duration_s` is missing, or is not a number of seconds"

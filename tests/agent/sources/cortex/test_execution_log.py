@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agent.model.values import iso
 from agent.sources.cortex.records import Record, read_carefully, read_records
 from tests.support.rig import read_sample
 from tests.support.samples import SAMPLES, epoch, expected
@@ -139,6 +140,8 @@ lines = st.one_of(
     records.map(lambda line: line + b"\r"),
     st.tuples(records, st.integers(0, 120)).map(lambda pair: pair[0][: pair[1]]),
     st.tuples(records, records).map(b" ".join),
+    st.tuples(records, records).map(b",".join),
+    st.tuples(records, st.integers(0, 120)).map(lambda pair: pair[0][pair[1] :]),
     st.sampled_from([b"", b"[1]", b"null", b"\xff", b"{", b"}"]),
 )
 
@@ -157,3 +160,21 @@ def test_the_fast_path_agrees_with_the_careful_one(lines):
     assert [fault.line for fault in rejections] == [
         index for index, result in enumerate(careful) if isinstance(result, tuple)
     ]
+
+
+def test_the_slowest_operations_get_spans_however_the_log_arrives(tmp_path):
+    durations = [(n * 7919 % 9000 + 1) / 1000 for n in range(9000)]
+    rig = read_lines(tmp_path)
+    for start in range(0, 9000, 1500):
+        with (tmp_path / "execution.jsonl").open("a") as log:
+            for duration in durations[start : start + 1500]:
+                print(
+                    json.dumps(OPERATION | {"duration_s": duration, "ts": iso(rig.now)}), file=log
+                )
+        rig.read(tmp_path)
+    rig.wait(2 * 86400)
+    rig.read(tmp_path)
+
+    sent = {round(span.end - span.start, 3) for span in rig.spans("step")}
+    assert len(sent) == 2000
+    assert sent >= set(sorted(durations)[-1500:])

@@ -1,0 +1,1 @@
+"""Benchmarks of the whole daemon, with durable state and tracing on, beside its peers."""

@@ -1,0 +1,45 @@
+"""`python -m bench.speed [NAME...]` runs the named benchmarks, or all, and prints one table."""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from bench.speed import idle, ingest, polling, scraping
+from bench.speed.measuring import Figure
+from traintrace.tables import print_table
+
+BENCHMARKS = {
+    "ingest": ingest.run,
+    "scrape": scraping.run,
+    "polling": polling.run,
+    "idle": idle.run,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.speed")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - BENCHMARKS.keys():
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    figures: list[Figure] = []
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="traintrace-bench-") as folder:
+            for figure in BENCHMARKS[name](Path(folder)):
+                print(f"  {figure.work}: {figure.measured}", file=sys.stderr, flush=True)
+                figures.append(figure)
+    verdicts = {True: "met", False: "SHORT", None: None}
+    print_table(
+        [
+            {"WORK": f.work, "MEASURED": f.measured, "GOAL": f.goal, "": verdicts[f.met]}
+            for f in figures
+        ]
+    )
+    return int(any(figure.met is False for figure in figures))
+
+
+sys.exit(main())

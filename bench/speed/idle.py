@@ -1,0 +1,65 @@
+"""A daemon with nothing to do in a large tree, and a restart with that state."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.speed.measuring import Figure, measured
+from traintrace.demo.cerebras import CerebrasCluster
+
+RUNS = 5000
+OTHER_FILES_PER_RUN = 40
+IDLE_SECONDS = 90  # two of the longest gaps between searches
+
+
+def _finished_run(cluster: CerebrasCluster, number: int, at: float) -> Path:
+    run = cluster.new_run(f"run-{number}", user=f"user-{number % 50}")
+    for kind, start in (("compile", at), ("execute", at + 300)):
+        job = cluster.submit(run, kind, at=start)
+        cluster.schedule(job, at=start + 10)
+        cluster.start(job, at=start + 20)
+        cluster.finish(job, at=start + 290)
+        cluster.forget(job)
+    os.utime(run.run_meta, (at + 590, at + 590))
+    return run.run_meta.parent.parent
+
+
+def run(folder: Path) -> Iterator[Figure]:
+    cluster, now = CerebrasCluster(folder / "cluster"), time.time()
+    with cluster.at_once():
+        for number in range(RUNS):
+            others = _finished_run(cluster, number, now - 3600 - 400 * number) / "checkpoints"
+            others.mkdir()
+            for index in range(OTHER_FILES_PER_RUN):
+                os.close(os.open(others / f"{index}.bin", os.O_CREAT))
+
+    with measured(folder / "daemon") as daemon:
+        watch = {"watch": [cluster.runs_directory]}
+        daemon.launch({"type": "cerebras", **watch}, {"type": "cortex", **watch})
+        daemon.await_total(b"training_jobs{", 2 * RUNS)
+        time.sleep(35)  # the second pass seals what the first one found
+        daemon.await_spans_sent()
+        before = daemon.cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        share = (daemon.cpu_seconds() - before) / IDLE_SECONDS
+        descriptors, watches = daemon.descriptors_and_watches()
+        yield Figure(
+            f"Idle, {RUNS:,} finished runs among {RUNS * OTHER_FILES_PER_RUN:,} other files",
+            f"{share:.2%} of a core, {descriptors} descriptors, {watches} inotify watches",
+            "under 1%",
+            share < 0.01,
+        )
+
+        began = time.monotonic()
+        _finished_run(cluster, RUNS, now - 700)
+        daemon.await_total(b"training_jobs{", 2 * RUNS + 2)
+        found = time.monotonic() - began
+        yield Figure("A new run there is found", f"after {found:.0f} s", "within 60 s", found < 60)
+
+        daemon.stop()
+        began = time.monotonic()
+        daemon.start_again()
+        ready = time.monotonic() - began
+        assert daemon.total(b"training_jobs{") == 2 * RUNS + 2
+        yield Figure("Restart with that state", f"ready in {ready:.2f} s", "under 2 s", ready < 2)

@@ -1,0 +1,187 @@
+"""Reading execution.jsonl: speed against mtail, memory, re-downloads, and an append's delay."""
+
+import random
+import resource
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+
+from bench.speed.measuring import (
+    MB,
+    OPERATIONS,
+    Figure,
+    Measured,
+    measured,
+    percentile,
+    slowdown,
+)
+from tests.support.scrape import Scrape
+from traintrace.demo.cortex import ExecutionLog
+
+RECORDS = 1_000_000
+Answers = dict[tuple[str, str], float]
+
+
+def write_records(log: ExecutionLog, count: int, ended: float) -> None:
+    """Mostly full-length records, with a long tail of durations and one error in a thousand."""
+    chance = random.Random(count)
+    for number in range(count):
+        error = "RuntimeError: simulated" if number % 1000 == 999 else None
+        duration = round(0.001 + chance.lognormvariate(-1, 1), 6)
+        operation = "step" if number % 8 == 7 else "fwd-bwd"
+        add = log.append if number % 10_000 == 0 or number == count - 1 else log.stage
+        add(operation, duration, error=error, at=ended - (count - number) / 1000)
+
+
+def run(folder: Path) -> Iterator[Figure]:
+    log = ExecutionLog(folder / "logs")
+    write_records(log, RECORDS, time.time())
+    source = {"type": "cortex", "watch": [folder / "logs"]}
+    mtail_cpu, mtail_answers = _mtail(log.path)
+    orjson_cpu = _orjson_loop(log.path)
+
+    with measured(folder / "once") as daemon:
+        daemon.launch(source)
+        daemon.await_total(OPERATIONS, RECORDS)
+        daemon.await_spans_sent()
+        cpu, peak = daemon.cpu_seconds(), daemon.peak_rss()
+        _require_agreement(_our_answers(daemon.scrape()), mtail_answers)
+        size = log.path.stat().st_size
+        yield Figure(
+            f"Ingest {RECORDS:,} records, {size / MB:.0f} MB",
+            f"{mtail_cpu / cpu:.1f} times mtail: {cpu:.2f} CPU-s with start-up, against "
+            f"{mtail_cpu:.2f}; a bare orjson loop takes {orjson_cpu:.2f}",
+            "6 times, toward 10",
+            mtail_cpu / cpu >= 6,
+        )
+        yield Figure("Peak RSS in that", f"{peak / MB:.0f} MB", "under 120 MB", peak < 120 * MB)
+        yield _re_download(daemon, log, cpu)
+        yield _append_delay(daemon, log)
+        yield _restart(daemon, log)
+    yield from _ten_times(folder, log.path, size, cpu)
+
+
+def _mtail(path: Path) -> tuple[float, Answers]:
+    if shutil.which("mtail") is None:
+        raise SystemExit("this benchmark needs Debian's mtail package")
+    program = Path(__file__).with_name("operations.mtail")
+    flags = ["-one_shot", "-one_shot_format=prometheus", "-address=127.0.0.1", "-port=0"]
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    output = subprocess.run(
+        ["mtail", *flags, "-logtostderr", f"-progs={program}", f"-logs={path}"],
+        check=True,
+        capture_output=True,
+        text=True,
+    ).stdout
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    scrape, answers = Scrape(output), {}
+    for name in ("duration_count", "duration_sum", "errors", "request_bytes", "response_bytes"):
+        samples = scrape.select(name) or scrape.select(f"{name}_total")
+        answers |= {(name, sample.labels["op"]): sample.value for sample in samples}
+    for sample in scrape.select("duration_bucket"):
+        answers[str(float(sample.labels["le"])), sample.labels["op"]] = sample.value
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, answers
+
+
+def _our_answers(scrape: Scrape) -> Answers:
+    names = {
+        "duration_count": "duration_seconds_count",
+        "duration_sum": "duration_seconds_sum",
+        "errors": "errors_total",
+        "request_bytes": "request_bytes_total",
+        "response_bytes": "response_bytes_total",
+    }
+    answers = {
+        (theirs, sample.labels["operation"]): sample.value
+        for theirs, ours in names.items()
+        for sample in scrape.select(f"training_job_operation_{ours}")
+    }
+    for sample in scrape.select("training_operation_duration_seconds_bucket"):
+        answers[str(float(sample.labels["le"])), sample.labels["operation"]] = sample.value
+    return answers
+
+
+def _require_agreement(ours: Answers, theirs: Answers) -> None:
+    for key in ours.keys() | theirs.keys():
+        if abs(ours.get(key, 0) - theirs.get(key, 0)) > 0.001:
+            raise SystemExit(f"traintrace has {ours.get(key)} for {key}; mtail {theirs.get(key)}")
+
+
+def _orjson_loop(path: Path) -> float:
+    began = time.process_time()
+    with path.open("rb") as lines:
+        for line in lines:
+            orjson.loads(line)
+    return time.process_time() - began
+
+
+def _re_download(daemon: Measured, log: ExecutionLog, first_cpu: float) -> Figure:
+    before = daemon.cpu_seconds()
+    for _ in range(RECORDS // 100):
+        log.stage("fwd-bwd")
+    log.download_in_place()
+    daemon.await_total(OPERATIONS, log.counts.total())
+    share = (daemon.cpu_seconds() - before) / first_cpu
+    text = f"{share:.0%} of the first ingest's CPU"
+    return Figure("A re-download in place that adds 1%", text, "under 25%", share < 0.25)
+
+
+def _append_delay(daemon: Measured, log: ExecutionLog) -> Figure:
+    delays = []
+    for _ in range(100):
+        time.sleep(random.uniform(0.02, 0.1))
+        began = time.perf_counter()
+        log.append("step")
+        daemon.await_total(OPERATIONS, log.counts.total(), every=0.003)
+        delays.append(1000 * (time.perf_counter() - began))
+    worst = percentile(delays, 0.99)
+    text = f"p99 {worst:.0f} ms, median {percentile(delays, 0.5):.0f} ms, of 100"
+    return Figure("An append, until it shows in /metrics", text, "p99 under 250 ms", worst < 250)
+
+
+def _restart(daemon: Measured, log: ExecutionLog) -> Figure:
+    daemon.stop()
+    daemon.start_again()
+    log.append("step")
+    daemon.await_total(OPERATIONS, log.counts.total())
+    read = daemon.bytes_read()
+    text = f"{read / MB:.0f} MB read in all, Python's own modules included"
+    return Figure(
+        "Restart on that log", text, "not parsed again", read < log.path.stat().st_size / 10
+    )
+
+
+def _ten_times(folder: Path, path: Path, size: int, first_cpu: float) -> Iterator[Figure]:
+    staged = folder / "staged" / path.parent.name / path.name
+    staged.parent.mkdir(parents=True)
+    with path.open("rb") as original, staged.open("wb") as copy:
+        block = original.read(size)
+        copy.writelines([block] * 10)
+    del block
+    for scraped in (False, True):
+        watched = folder / f"watched-{scraped}"
+        watched.mkdir()
+        with measured(folder / f"ten-{scraped}") as daemon:
+            daemon.launch({"type": "cortex", "watch": [watched]})
+            idle = [daemon.timed_scrape() for _ in range(300 * scraped)]
+            (watched / path.name).hardlink_to(staged)
+            if scraped:
+                daemon.wait_for(lambda s: s.select("training_job_state"), "the first round")
+                busy = [_paced_scrape(daemon) for _ in range(300)]
+                assert daemon.total(OPERATIONS) == 0, "the backfill ended too soon to measure"
+                yield slowdown("Scrape during a large backfill", idle, busy)
+                continue
+            daemon.await_total(OPERATIONS, 10 * RECORDS)
+            growth, peak = daemon.cpu_seconds() / first_cpu, daemon.peak_rss()
+            text = f"{growth:.1f} times the CPU, peak RSS {peak / MB:.0f} MB"
+            met = growth <= 11 and peak < 120 * MB
+            yield Figure("Ten times the input", text, "linear, under 120 MB", met)
+
+
+def _paced_scrape(daemon: Measured) -> float:
+    time.sleep(0.005)
+    return daemon.timed_scrape()
