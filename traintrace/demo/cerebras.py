@@ -186,11 +186,11 @@ class CerebrasCluster:
     @contextmanager
     def at_once(self) -> Iterator[None]:
         """Show csctl many changes as one, which also keeps building a large cluster linear."""
-        self._publishing = False
+        was_publishing, self._publishing = self._publishing, False
         try:
             yield
         finally:
-            self._publishing = True
+            self._publishing = was_publishing
             self._publish()
 
     def _publish(self) -> None:
