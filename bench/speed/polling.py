@@ -58,16 +58,18 @@ def run(folder: Path) -> Iterator[Figure]:
         daemon.stop()
         full, *between = _job_calls(cluster)[calls_before:]
     with closing(sqlite3.connect(state)) as database:
-        writes = database.execute("SELECT count(*) FROM job_writes").fetchone()[0]
+        writes, written = database.execute(
+            "SELECT count(*), count(DISTINCT job_id) FROM job_writes"
+        ).fetchone()
     assert "--all-states" in full
     narrow = all(call[1] == "jobs" and "--all-states" not in call for call in between)
-    per_poll = writes / len(between)  # the last poll was cut short, and the full one made up for it
+    polls = 1 + len(between)
     yield Figure(
         f"Poll {JOBS:,} jobs, {ACTIVE} of them active",
-        f"{'one listing of the active jobs' if narrow else 'extra calls'} and "
-        f"{per_poll:.0f} job writes per poll",
+        f"{'one listing of the active jobs' if narrow else 'extra calls'} per poll; "
+        f"{writes} writes, to {written} jobs, in {polls} polls",
         "follows the 50",
-        narrow and per_poll <= 1.25 * ACTIVE,
+        narrow and written <= ACTIVE and writes <= polls * ACTIVE,
     )
 
 

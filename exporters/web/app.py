@@ -1,9 +1,10 @@
 """The routes."""
 
 import asyncio
+import contextlib
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
 
 import orjson
@@ -26,6 +27,7 @@ _STATIC_TYPES = {
     "refresh.js": "text/javascript",
     "icon.svg": "image/svg+xml",
 }
+_WRITE_BYTES = 2**20
 _JOB = "jobs/{source}/{job_id:.+}"
 _NO_SUCH_JOB = "No such job. It may have been pruned, or not have been seen yet."
 
@@ -82,12 +84,12 @@ class Site:
         hide = self._settings.hide_log_text
         return Views(self._writer.snapshot, self._health, time.time(), self._grafana, hide)
 
-    async def _metrics(self, request: web.Request) -> web.Response:
+    async def _metrics(self, request: web.Request) -> web.StreamResponse:
         self._require_state()
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         compress = gzip_accepted(request.headers.get("Accept-Encoding", ""))
 
-        def body() -> bytes:
+        def body() -> list[bytes]:
             parts = self._scraper.scrape(
                 self._writer.snapshot,
                 self._health,
@@ -95,12 +97,20 @@ class Site:
                 openmetrics="openmetrics" in content_type,
             )
             parts.append(encode(self._process_metrics))  # this has OpenMetrics' closing line
-            return _gzip(parts) if compress else b"".join(parts)
+            return _gzip(parts) if compress else parts
 
+        parts = await asyncio.to_thread(body)
         headers = {"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"}
         if compress:
             headers["Content-Encoding"] = "gzip"
-        return web.Response(body=await asyncio.to_thread(body), headers=headers)
+        response = web.StreamResponse(headers=headers)
+        response.content_length = sum(map(len, parts))
+        await response.prepare(request)
+        # Sent part by part, a large scrape is in memory once instead of three times.
+        with contextlib.suppress(ConnectionError):
+            for part in _coalesced(parts) if request.method == "GET" else ():
+                await response.write(part)
+        return response
 
     async def _healthy(self, request: web.Request) -> web.Response:
         # A failing source is no reason to restart the agent, so the status stays 200.
@@ -169,6 +179,19 @@ def _json(document: Document, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(document), status=status, content_type="application/json")
 
 
-def _gzip(parts: Iterable[bytes]) -> bytes:
+def _gzip(parts: Iterable[bytes]) -> list[bytes]:
     compressor = zlib.compressobj(level=1, wbits=31)
-    return b"".join([*map(compressor.compress, parts), compressor.flush()])
+    return [*map(compressor.compress, parts), compressor.flush()]
+
+
+def _coalesced(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Join small parts, since each write lets a busy thread take a turn first."""
+    waiting: list[bytes] = []
+    size = 0
+    for part in parts:
+        waiting.append(part)
+        size += len(part)
+        if size >= _WRITE_BYTES:
+            yield b"".join(waiting)
+            waiting, size = [], 0
+    yield b"".join(waiting)

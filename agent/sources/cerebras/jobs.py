@@ -1,7 +1,7 @@
 """Reads the job objects that `csctl get jobs` and `csctl get job` print."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class JobContext:
     hints: dict[str, str | float] = field(default_factory=dict)
 
 
-def read_job_objects(items: Sequence[object], context: JobContext) -> Batch:
+def read_job_objects(items: Iterable[object], context: JobContext) -> Batch:
     batch = Batch()
     for index, item in enumerate(items):
         job_id = terms.job_id_of(values.mapping(values.mapping(item).get("meta")).get("name"))
@@ -46,7 +46,7 @@ def read_job_objects(items: Sequence[object], context: JobContext) -> Batch:
             batch.rejections.append(Rejection(RejectReason.INVALID, detail))
         else:
             batch.extend(_read_job(job_id, values.mapping(item), context))
-    if items and not batch.observations:
+    if batch.rejections and not batch.observations:
         raise FormatError("none of the items is a job with a `meta.name`")
     return batch
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from agent.model import values
 from agent.model.observations import Batch
-from agent.readers.jsontext import parse_json_document
+from agent.readers.jsontext import parse_json, parse_json_document
 from agent.seam.collectors import FormatError
 from agent.sources.cerebras.inventory import read_inventory_objects, read_inventory_rows
 from agent.sources.cerebras.job_table import read_job_table
@@ -15,6 +17,8 @@ from agent.sources.cerebras.terminal import lines_of
 from agent.sources.cerebras.terms import Resource
 from agent.sources.cerebras.yamltext import has_yaml, parse_yaml
 
+_LONG_LISTING_BYTES = 2**18
+
 
 @dataclass(slots=True)
 class Output:
@@ -23,6 +27,9 @@ class Output:
 
 
 def parse_output(data: bytes, context: JobContext, expected: Resource | None = None) -> Output:
+    if len(data) > _LONG_LISTING_BYTES and (jobs := _long_job_listing(data)):
+        _require(Resource.JOBS, expected)
+        return Output(read_job_objects(map(parse_json, map(bytes, jobs)), context), lists_jobs=True)
     if data.lstrip().startswith(b"{"):
         return _read_document(parse_json_document(data), context, expected)
     lines = lines_of(data)
@@ -33,6 +40,19 @@ def parse_output(data: bytes, context: JobContext, expected: Resource | None = N
     if b"{" not in data:
         raise FormatError("it is not JSON, YAML or a table with a known header")
     return _read_document(parse_json_document(data), context, expected)
+
+
+class _Listing(msgspec.Struct):
+    items: list[msgspec.Raw]
+
+
+def _long_job_listing(data: bytes) -> list[msgspec.Raw] | None:
+    """Split a listing into its jobs: parsed whole, it takes ten times its size."""
+    try:
+        items = msgspec.json.decode(data, type=_Listing).items
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return items if items and _resource_of(parse_json(bytes(items[0]))) is Resource.JOBS else None
 
 
 def _read_tables(lines: Sequence[str], context: JobContext, expected: Resource | None) -> Output:

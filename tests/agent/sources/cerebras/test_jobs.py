@@ -152,3 +152,16 @@ def test_the_dashboard_template_is_filled_with_encoded_values(tmp_path):
 def test_a_bad_dashboard_template_is_refused_at_start(template, complaint):
     with pytest.raises(ValueError, match=complaint):
         make_source("cerebras", dashboard_url=template)
+
+
+def test_a_long_listing_gives_the_same_jobs_as_a_short_one(tmp_path):
+    items = json.loads((FOLDER / "jobs_list.json").read_text())["items"]
+    results = []
+    for padding in (0, 2**18):
+        path = tmp_path / "jobs.json"
+        path.write_text(json.dumps({"items": [*items, {"spec": {}}]}) + " " * padding)
+        rig = read_sample("cerebras", path)
+        results.append(([(j.job_id, j.state, j.phases) for j in rig.jobs.values()], rig.rejections))
+
+    assert results[0] == results[1]
+    assert [len(part) for part in results[0]] == [2, 1]
