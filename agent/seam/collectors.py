@@ -1,6 +1,6 @@
 """The two kinds of collector that a platform offers: pollers and file formats."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,6 +27,18 @@ class PollContext:
     now: float
     jobs: Mapping[str, Job]
     cursors: Mapping[str, bytes]  # what this source's earlier batches committed
+
+    def unaccounted(self, listed: Container[str | None]) -> list[Job]:
+        """Give the known jobs that are not listed, and whose end the platform has not told."""
+        return [
+            job
+            for job_id, job in self.jobs.items()
+            if job_id not in listed and not job.missing and not (job.confirmed and job.final)
+        ]
+
+    def closed_ids(self) -> set[str]:
+        """Give the jobs that a full listing can tell nothing more of."""
+        return {job_id for job_id, job in self.jobs.items() if job.confirmed and job.sealed}
 
 
 @dataclass(frozen=True, slots=True)

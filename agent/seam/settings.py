@@ -81,6 +81,11 @@ class SourceSettings(Section, frozen=True, kw_only=True, tag_field="type"):
         """`watch`, and any folder that the source fills itself."""
         return self.watch
 
+    def timeout_of(self, collector: str) -> float:
+        """For a collector whose `Poller` has no default timeout of its own."""
+        chosen = self.collectors.get(collector)
+        return (chosen and chosen.timeout) or self.timeout
+
 
 class SettingsError(Exception):
     """The configuration cannot work. The message is one line that names the cause."""

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.csctl_rig import poll
 from tests.support.daemon import cerebras_source
 from tests.support.real_csctl import RELEASES, real_csctl
 from tests.support.rig import Rig, make_source, read_sample
@@ -69,7 +68,7 @@ async def test_the_pending_reason_is_asked_for_where_the_release_can(csctl, rele
     cluster.set_pending_reason(waiting, "Insufficient systems", blocked_by=[holder])
     rig = Rig(make_source("cerebras", csctl=csctl))
 
-    await poll(rig)
+    await rig.collect()
 
     wait = rig.jobs[waiting.id].facts.wait
     assert (wait and wait.blocked_by) == ((holder.id,) if release == "2.9.0" else None)

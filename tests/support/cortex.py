@@ -4,32 +4,14 @@ import ssl
 
 import trustme
 
-from agent.seam.collectors import PollContext
-from tests.support.rig import Rig, make_source
+from tests.support import rig
 from traintrace.demo.cortex_service import CortexService
 
 
-class PollingRig(Rig):
+class PollingRig(rig.PollingRig):
     def __init__(self, service, folder, **settings):
         self.config = service.write_config(folder / "cortex.json")
-        self._settings = {"config_file": str(self.config), "watch": [], **settings}
-        super().__init__(make_source("cortex", **self._settings), state=folder / "state.db")
-
-    def restart(self):
-        self.source = make_source("cortex", **self._settings)
-        super().restart()
-
-    @property
-    def cursors(self):
-        return self.engine.snapshot.cursors[self.source.name]
-
-    async def poll(self, *names):
-        for name in names:
-            self.now += 1
-            (poller,) = (poller for poller in self.source.pollers if poller.name == name)
-            batch = await poller.poll(PollContext(self.now, self.jobs, self.cursors))
-            self.apply(batch, completes=name)
-        return batch
+        super().__init__("cortex", folder, {"config_file": str(self.config), **settings})
 
 
 def secure_service(folder):

@@ -10,6 +10,7 @@ from agent.readers.discovery import Walker, root_of
 from agent.readers.files import FileSet
 from agent.runner.health import Health
 from agent.runner.tree import committed_in
+from agent.seam.collectors import PollContext
 from agent.seam.source import Source
 from agent.sources import PLATFORMS
 from agent.store import database
@@ -61,6 +62,17 @@ class Rig:
     def fleet(self):
         return self.state.record.fleet
 
+    @property
+    def cursors(self):
+        return self.engine.snapshot.cursors[self.source.name]
+
+    async def collect(self, name="jobs"):
+        """Run one of the source's pollers at the present time, and apply what it gives."""
+        (poller,) = (poller for poller in self.source.pollers if poller.name == name)
+        batch = await poller.poll(PollContext(self.now, self.jobs, self.cursors))
+        self.apply(batch, completes=name)
+        return batch
+
     def observe(self, *observations, completes=None):
         self.apply(Batch(list(observations)), completes=completes)
 
@@ -104,6 +116,25 @@ class Rig:
 
     def scrape(self, max_series=200_000):
         return Scrape(self.scrape_text(max_series))
+
+
+class PollingRig(Rig):
+    """Keeps its state on disk, and makes its pollers afresh at a restart, as the daemon does."""
+
+    def __init__(self, platform_name, folder, settings):
+        self._make_source = lambda: make_source(platform_name, **{"watch": [], **settings})
+        super().__init__(self._make_source(), state=folder / "state.db")
+
+    def restart(self):
+        self.source = self._make_source()
+        super().restart()
+
+    async def poll(self, *names):
+        """Run each poller in turn, a second apart. Give the last one's batch."""
+        for name in names or ("jobs",):
+            self.now += 1
+            batch = await self.collect(name)
+        return batch
 
 
 def read_sample(platform_name, *paths, **settings):

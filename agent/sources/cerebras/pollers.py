@@ -63,24 +63,24 @@ class JobsPoll:
         context = JobContext(poll.jobs, poll.now, self._settings.dashboard_url, listed)
         last = self._listed_all_at
         if last is None or abs(context.now - last) >= self._settings.full_listing_interval:
-            return await self._list_all(context)
+            return await self._list_all(poll, context)
         batch = (await self._query.list(context, optional=_LISTING_FLAGS)).batch
-        dropped = _unaccounted(context, batch)
+        dropped = _unaccounted(poll, batch)
         if len(dropped) > _MAX_LOOK_UPS or not all(map(_JOB_ID.fullmatch, dropped)):
-            return await self._list_all(context)
+            return await self._list_all(poll, context)
         try:
             for job_id in dropped:
                 batch.extend((await self._query.ask(context, *GET_JOB, job_id)).batch)
         except PollError:
             # The wording of "no such job" is not documented, so let a listing decide.
-            return await self._list_all(context)
-        return await self._list_all(context) if _unaccounted(context, batch) else batch
+            return await self._list_all(poll, context)
+        return await self._list_all(poll, context) if _unaccounted(poll, batch) else batch
 
-    async def _list_all(self, context: JobContext) -> Batch:
+    async def _list_all(self, poll: PollContext, context: JobContext) -> Batch:
         output = await self._query.list(context, "--all-states", optional=_LISTING_FLAGS)
         batch, now = output.batch, context.now
-        gone = _unaccounted(context, batch) if output.lists_jobs else []
-        done = {job_id for job_id, job in context.jobs.items() if job.confirmed and job.sealed}
+        gone = _unaccounted(poll, batch) if output.lists_jobs else []
+        done = poll.closed_ids()
         news = [seen for seen in batch.observations if seen.job_id not in done]
         listed = Listed(context.listed.first if context.listed else now, now)
         self._listed_all_at = now
@@ -91,11 +91,6 @@ class JobsPoll:
         )
 
 
-def _unaccounted(context: JobContext, batch: Batch) -> list[str]:
-    """Give the known jobs that the batch leaves out, and whose end the cluster has not told."""
+def _unaccounted(poll: PollContext, batch: Batch) -> list[str]:
     listed = {seen.job_id for seen in batch.observations if isinstance(seen, JobFacts)}
-    return [
-        job_id
-        for job_id, job in context.jobs.items()
-        if job_id not in listed and not job.missing and not (job.confirmed and job.final)
-    ]
+    return [job.job_id for job in poll.unaccounted(listed)]

@@ -39,19 +39,15 @@ def make_pollers(settings: CortexSettings) -> list[Poller]:
         Credentials(settings.config_file, os.environ), tls_context("ca_file", ca_file=ca_file)
     )
 
-    def timeout(name: str) -> float:
-        chosen = settings.collectors.get(name)
-        return (chosen and chosen.timeout) or settings.timeout
-
     def sweep(name: str) -> Sweep:
-        return Sweep(service, name, timeout(name))
+        return Sweep(service, name, settings.timeout_of(name))
 
-    jobs = JobsPoll(service, timeout(JOBS_COLLECTOR), settings.full_listing_interval)
+    jobs = JobsPoll(service, settings.timeout_of(JOBS_COLLECTOR), settings.full_listing_interval)
     download = settings.download
     slowly = max(settings.interval, _SLOW_INTERVAL_SECONDS)
     return [
         Poller(JOBS_COLLECTOR, jobs),
-        Poller("capacity", CapacityPoll(service, timeout("capacity")), interval=slowly),
+        Poller("capacity", CapacityPoll(service, settings.timeout_of("capacity")), interval=slowly),
         Poller("checkpoints", CheckpointsPoll(sweep("checkpoints")), interval=slowly),
         Poller("tail", TailPoll(sweep("tail")), before_sealing=True),
         *([make_download_poller(download, settings.config_file)] if download else []),
@@ -88,7 +84,8 @@ class JobsPoll:
         rows = [row for status in _ACTIVE_STATUSES for row in rows_of(await api.jobs(status))]
         # A job whose state has long been unknown can wait for the next full listing.
         recently = context.now - self._full_listing_interval
-        dropped = [j for j in _unaccounted(context, rows) if j.active or j.changed_at > recently]
+        absent = context.unaccounted(set(map(_id_of, rows)))
+        dropped = [job for job in absent if job.active or job.changed_at > recently]
         if len(dropped) > _MAX_LOOK_UPS:
             return None
         try:
@@ -98,8 +95,8 @@ class JobsPoll:
 
     async def _list_all(self, api: Api, context: PollContext) -> Batch:
         rows = rows_of(await api.jobs())
-        absent = _unaccounted(context, rows)
-        done = {job_id for job_id, job in context.jobs.items() if job.confirmed and job.sealed}
+        absent = context.unaccounted(set(map(_id_of, rows)))
+        done = context.closed_ids()
         news = [row for row in rows if _id_of(row) not in done]
         batch = await _complete(api, context, news, [job for job in absent if job.confirmed])
         # Old downloads can name any number of jobs, and the whole history does not have these.
@@ -130,16 +127,6 @@ async def _complete(
 
 def _id_of(row: object) -> str | None:
     return values.text(values.mapping(row).get("job_id"))
-
-
-def _unaccounted(context: PollContext, rows: Iterable[object]) -> list[Job]:
-    """Give the known jobs that the rows leave out, and whose end the service has not told."""
-    listed = set(map(_id_of, rows))
-    return [
-        job
-        for job_id, job in context.jobs.items()
-        if job_id not in listed and not job.missing and not (job.confirmed and job.final)
-    ]
 
 
 class CapacityPoll:

@@ -121,9 +121,6 @@ def _link(value: object) -> str | None:
     """Keep only the parameters that choose a view, since any other may be a token."""
     if (link := web_link(value)) is None:
         return None
-    try:
-        parts = urlsplit(link)
-    except ValueError:  # without its credentials, a host can be left with half a bracket
-        return None
+    parts = urlsplit(link)
     kept = [pair for pair in parse_qsl(parts.query) if _VIEW_PARAMETER.fullmatch(pair[0])]
     return urlunsplit(parts._replace(query=urlencode(kept), fragment=""))

@@ -25,7 +25,3 @@ class FlexaiSettings(SourceSettings, frozen=True, kw_only=True, tag="flexai"):
     def argv(self) -> tuple[str, ...]:
         program, *rest = [self.command] if isinstance(self.command, str) else self.command
         return expanduser(program), *rest
-
-    def timeout_of(self, collector: str) -> float:
-        chosen = self.collectors.get(collector)
-        return (chosen and chosen.timeout) or self.timeout

@@ -52,11 +52,9 @@ class Service:
 
     @asynccontextmanager
     async def open(self, collector: str, now: float) -> AsyncIterator["Api"]:
-        chosen = self.settings.collectors.get(collector)
-        timeout = (chosen and chosen.timeout) or self.settings.timeout
         try:
             async with new_session() as session:
-                yield Api(self, session, now, timeout)
+                yield Api(self, session, now, self.settings.timeout_of(collector))
         except FormatError as error:
             raise PollError(f"the service sent something unexpected: {error}") from error
 

@@ -5,7 +5,6 @@ import pytest
 from agent.model.observations import Wait
 from agent.seam.collectors import PollError, UnavailableError
 from agent.sources.cerebras.query import FALLBACK_SECONDS
-from tests.support.csctl_rig import poll
 from tests.support.rig import Rig, make_source
 from tests.support.samples import SAMPLES
 from tests.support.stories import running_job, stuck_job
@@ -23,12 +22,12 @@ def forms(cluster):
 async def test_the_pending_reason_comes_and_is_withdrawn(cluster):
     rig, holder, job = rig_for(cluster), running_job(cluster), stuck_job(cluster)
     cluster.set_pending_reason(job, "not enough systems", blocked_by=[holder])
-    await poll(rig)
+    await rig.collect()
     assert rig.jobs[job.id].facts.wait == Wait("capacity", "not enough systems", (holder.id,))
 
     cluster.start(job)
     rig.wait(1)
-    await poll(rig)
+    await rig.collect()
     assert rig.jobs[job.id].facts.wait == Wait()
 
 
@@ -37,7 +36,7 @@ async def test_each_missing_flag_is_tried_once(tmp_path):
     rig = rig_for(cluster)
 
     for _ in range(3):
-        await poll(rig)
+        await rig.collect()
 
     assert len(cluster.csctl_calls()) == 2 + 3
     assert cluster.csctl_calls()[-1] == ["get", "jobs", "--output", "json"]
@@ -46,13 +45,13 @@ async def test_each_missing_flag_is_tried_once(tmp_path):
 async def test_tables_stand_in_for_json_which_is_tried_again_later(cluster):
     rig, job = rig_for(cluster), running_job(cluster)
     cluster.begin_outage("no_json")
-    await poll(rig)
-    await poll(rig)
+    await rig.collect()
+    await rig.collect()
     assert (rig.jobs[job.id].state, rig.jobs[job.id].submitted_at) == ("running", None)
 
     cluster.end_outage()
     rig.wait(FALLBACK_SECONDS + 1)
-    await poll(rig)
+    await rig.collect()
 
     assert forms(cluster) == ["json", "table", "table", "json"]
     assert rig.jobs[job.id].started_at == job.conditions["Running"]
@@ -67,11 +66,11 @@ async def test_an_outage_neither_doubles_the_calls_nor_leaves_us_on_tables(
     cluster.begin_outage(outage)
     for _ in range(failed_polls):
         with pytest.raises(PollError):
-            await poll(rig)
+            await rig.collect()
     assert len(cluster.csctl_calls()) == failed_polls + extra_calls
 
     cluster.end_outage()
-    await poll(rig)
+    await rig.collect()
 
     assert rig.jobs[job.id].submitted_at == job.conditions["Created"]
 
@@ -80,14 +79,14 @@ async def test_a_table_job_first_seen_finished_counts_only_if_its_age_proves_it_
     now = rig_for(cluster).now
     rig = rig_for(cluster, now=now - 3600)
     cluster.begin_outage("no_json")
-    await poll(rig)
+    await rig.collect()
     new = cluster.submit(cluster.new_run("new"), "execute", at=now - 1800)
     old = cluster.submit(cluster.new_run("old"), "execute", at=now - 7200)
     cluster.finish(new, "failed")
     cluster.finish(old, "failed")
 
     rig.now = now
-    await poll(rig)
+    await rig.collect()
 
     assert (rig.jobs[new.id].history, rig.jobs[old.id].history) == (False, True)
     assert rig.scrape().total("training_jobs_finished_total") == 1
@@ -103,7 +102,7 @@ async def test_the_inventory_follows_the_cluster(tmp_path, form):
         cluster.begin_outage("no_json")
 
     for collector in ("cluster", "worker_cache", "volumes", "sessions"):
-        await poll(rig, collector)
+        await rig.collect(collector)
 
     (pool,) = rig.state.stock.inventory.pools
     assert (pool.limit, pool.in_use, pool.available, pool.holders) == (2, 1, 1, (job.id,))
@@ -119,7 +118,7 @@ async def test_sessions_can_be_unavailable(tmp_path, release):
     cluster = CerebrasCluster(tmp_path, release=release)
 
     with pytest.raises(UnavailableError):
-        await poll(rig_for(cluster), "sessions")
+        await rig_for(cluster).collect("sessions")
     assert len(cluster.csctl_calls()) == 1
 
 
@@ -136,7 +135,7 @@ async def test_error_texts_are_classed_and_passed_on(name, kind):
     rig = Rig(make_source("cerebras", csctl=["sh", "-c", 'cat "$0" >&2; exit 1', str(sample)]))
 
     with pytest.raises(PollError) as caught:
-        await poll(rig, "sessions")
+        await rig.collect("sessions")
 
     assert caught.type is kind
     assert sample.read_text().strip() in str(caught.value)
@@ -146,4 +145,4 @@ async def test_an_unknown_layout_fails_the_poll():
     rig = Rig(make_source("cerebras", csctl=["sh", "-c", "echo 'JOB  STATUS'"]))
 
     with pytest.raises(PollError, match="printed something unexpected"):
-        await poll(rig)
+        await rig.collect()

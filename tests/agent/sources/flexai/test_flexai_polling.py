@@ -7,7 +7,6 @@ import pytest
 
 from agent.seam.collectors import PollError
 from agent.sources.flexai.cli import Cli, Read, UpdateRequiredError
-from tests.support.csctl_rig import poll
 from tests.support.rig import Rig, make_source
 from tests.support.samples import SAMPLES
 from traintrace.demo.flexai import FlexaiAccount
@@ -24,7 +23,7 @@ def watch(account, state=None, **settings):
 
 async def cycle(rig, seconds=30):
     rig.wait(seconds)
-    await poll(rig)
+    await rig.collect()
 
 
 def finished(rig):
@@ -49,7 +48,7 @@ async def test_repeated_phases_are_observed_and_survive_restarts(account, tmp_pa
     account.move("job", "succeeded")
     account.save_checkpoint("job", 50, 2.75, at=int(rig.now))
     await cycle(rig)
-    await poll(rig, "checkpoints")
+    await rig.collect("checkpoints")
 
     job = rig.jobs["job"]
     names = ["pending", "preparing", "pending", "preparing", "running"]
@@ -60,7 +59,7 @@ async def test_repeated_phases_are_observed_and_survive_restarts(account, tmp_pa
 
     calls = len(account.calls())
     await cycle(rig)
-    await poll(rig, "checkpoints")
+    await rig.collect("checkpoints")
     assert account.calls()[calls:] == ["training list"]
 
 
@@ -71,7 +70,7 @@ async def test_a_job_first_seen_finished_is_history_unless_it_is_provably_new(ac
     account.submit("quick", "rejected")
     account.submit("paged-in", "failed", createdAt="2020-01-01T00:00:00Z")
     await cycle(rig)
-    await poll(rig, "checkpoints")
+    await rig.collect("checkpoints")
     assert [job_id for job_id, job in rig.jobs.items() if not job.history] == ["quick"]
     assert not any(job.phases for job in rig.jobs.values())
     assert (len(rig.jobs), finished(rig)) == (3, 1)
@@ -153,7 +152,7 @@ async def test_collectors_take_turns(tmp_path):
     account.submit("job", "in progress")
     rig = watch(account)
     await cycle(rig)
-    await asyncio.gather(poll(rig), poll(rig, "checkpoints"))
+    await asyncio.gather(rig.collect(), rig.collect("checkpoints"))
     assert (len(account.calls()), account.calls_overlapped()) == (5, False)
 
 

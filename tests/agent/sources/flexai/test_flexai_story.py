@@ -2,15 +2,14 @@
 
 from contextlib import ExitStack
 
-from tests.support.csctl_rig import poll
 from tests.support.rig import Rig, make_source
 from traintrace.demo.stories.flexai import TRAINING, WAITING, FlexaiStory
 
 
 async def test_the_story_opens_with_one_job_training_and_one_waiting(tmp_path):
     rig = Rig(make_source("flexai", watch=[], **FlexaiStory(tmp_path, ExitStack()).source))
-    await poll(rig)
-    await poll(rig, "checkpoints")
+    await rig.collect()
+    await rig.collect("checkpoints")
 
     job = rig.jobs[TRAINING]
     assert (job.state, job.facts.accelerators) == ("running", 8)
