@@ -18,6 +18,13 @@ class PollError(Exception):
         self.retry_after = retry_after  # the least wait, when throttled or refused a login
 
 
+class UnexpectedReplyError(PollError):
+    """The service answered, but not in a form that we know."""
+
+    def __init__(self, fault: object) -> None:
+        super().__init__(f"the service sent something unexpected: {fault}")
+
+
 class UnavailableError(PollError):
     """This user or this release may not make the call at all. That is no outage."""
 

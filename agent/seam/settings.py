@@ -1,5 +1,6 @@
 """The settings that every source has. A platform subclasses `SourceSettings` to add its own."""
 
+import os
 import re
 from typing import Annotated, Self
 
@@ -12,6 +13,12 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?)\s*(ms|[smhdw])\s*"
 
 Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
+Command = Text | tuple[Text, ...]  # a program, or one with its leading arguments
+
+
+def argv_of(command: Command) -> tuple[str, ...]:
+    program, *arguments = [command] if isinstance(command, str) else command
+    return os.path.expanduser(program), *arguments
 
 
 class Duration(float):

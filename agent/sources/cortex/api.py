@@ -15,7 +15,7 @@ from yarl import URL
 from agent.model.values import brief_duration
 from agent.readers import http
 from agent.readers.jsontext import parse_json
-from agent.seam.collectors import FormatError, PollError, UnavailableError
+from agent.seam.collectors import FormatError, PollError, UnavailableError, UnexpectedReplyError
 from agent.sources.cortex.connection import Connection, Credentials
 from agent.sources.cortex.errors import BAD_REQUEST, ApiError, ThrottledError, read_error
 
@@ -104,9 +104,9 @@ class Api:
         try:
             fields = await asyncio.to_thread(parse_json, reply.body)
         except FormatError as error:
-            raise PollError(f"the service sent something unexpected: {error}") from error
+            raise UnexpectedReplyError(error) from error
         if not isinstance(fields, dict):
-            raise PollError("the service sent something unexpected: not a JSON object")
+            raise UnexpectedReplyError("not a JSON object")
         return fields
 
     def _refusal(self, reply: http.Reply) -> PollError:

@@ -7,7 +7,7 @@ from agent.model import values
 from agent.model.job import Job
 from agent.model.observations import Batch, Checkpoint, JobFacts
 from agent.model.states import Origin, State
-from agent.seam.collectors import PollContext, PollError
+from agent.seam.collectors import PollContext, PollError, UnexpectedReplyError
 from agent.seam.readings import stated
 from agent.sources.cortex.api import Api, Fields
 from agent.sources.cortex.errors import BACKEND_REFUSED, ApiError
@@ -21,7 +21,7 @@ _REFUSAL_HOLDS_SECONDS = 3600.0  # rights are granted
 
 def read_checkpoints(job_id: str, reply: Fields) -> Iterator[Checkpoint]:
     if reply and "checkpoints" not in reply:
-        raise PollError("the service sent something unexpected: it is not a list of checkpoints")
+        raise UnexpectedReplyError("it is not a list of checkpoints")
     for row in map(values.mapping, values.sequence(reply.get("checkpoints"))):
         checkpoint_id = values.text(row.get("checkpoint_id"))
         at = values.instant(row.get("created_at"))

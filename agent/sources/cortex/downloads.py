@@ -22,7 +22,7 @@ from agent.model.states import RejectReason, State
 from agent.readers.command import Output, run_command
 from agent.readers.jsontext import parse_json_document
 from agent.seam.collectors import FormatError, PollContext, Poller, PollError
-from agent.seam.settings import Duration, Section, Text
+from agent.seam.settings import Command, Duration, Section, Text, argv_of
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ _CAUSES = (
 
 class DownloadSettings(Section, frozen=True, kw_only=True):
     directory: Text
-    command: Text | tuple[Text, ...] = "cortex-training"  # a program, or one with its arguments
+    command: Command = "cortex-training"
     every: Duration = Duration.parse("10m")  # for each running job
     metrics: bool = True
 
@@ -101,10 +101,8 @@ class _Download:
 
 class _Downloader:
     def __init__(self, settings: DownloadSettings, config_file: str | Path | None) -> None:
-        command = settings.command
-        program, *arguments = [command] if isinstance(command, str) else command
         config = [f"--config={os.path.expanduser(config_file)}"] if config_file else []
-        self._argv = [os.path.expanduser(program), *arguments, *config]
+        self._argv = [*argv_of(settings.command), *config]
         self._directory = os.path.abspath(os.path.expanduser(settings.directory))
         self._every = settings.every
         self._subcommands = list(_WANTED_FILES) if settings.metrics else ["download-log"]
@@ -242,7 +240,7 @@ def describe_failure(output: Output) -> str:
 
 def make_download_poller(download: DownloadSettings, config_file: str | Path | None) -> Poller:
     async def find_program(context: PollContext) -> Batch:
-        program = download.command if isinstance(download.command, str) else download.command[0]
+        program = argv_of(download.command)[0]
         if shutil.which(program) is None:
             raise PollError(f"cannot run {program}: no such program")
         return Batch()

@@ -10,7 +10,13 @@ from agent.model.inventory import Inventory
 from agent.model.job import Job
 from agent.model.observations import Batch, JobMissing, Rejection
 from agent.readers.http import tls_context
-from agent.seam.collectors import JOBS_COLLECTOR, FormatError, PollContext, Poller, PollError
+from agent.seam.collectors import (
+    JOBS_COLLECTOR,
+    FormatError,
+    PollContext,
+    Poller,
+    UnexpectedReplyError,
+)
 from agent.sources.cortex.api import Api, Service
 from agent.sources.cortex.capacity import read_pool
 from agent.sources.cortex.checkpoints import CheckpointsPoll
@@ -73,7 +79,7 @@ class JobsPoll:
                 if batch is None:
                     batch = await self._list_all(api, context)
         except FormatError as error:
-            raise PollError(f"the service sent something unexpected: {error}") from error
+            raise UnexpectedReplyError(error) from error
         # A bad row is there again at every poll, and counts once.
         fresh = [fault for fault in batch.rejections if fault not in self._reported]
         self._reported.update(fresh)
@@ -141,7 +147,7 @@ class CapacityPoll:
                 try:
                     pools.append(read_pool(hardware, await api.capacity(hardware)))
                 except FormatError as error:
-                    raise PollError(f"the service sent something unexpected: {error}") from error
+                    raise UnexpectedReplyError(error) from error
                 except ApiError as error:
                     if error.code != BACKEND_REFUSED:
                         raise

@@ -10,7 +10,7 @@ from agent.model import values
 from agent.model.job import Job
 from agent.model.observations import Batch, Progress, Rejection
 from agent.model.states import ACTIVE, Origin, RejectReason, State
-from agent.seam.collectors import PollContext, PollError
+from agent.seam.collectors import PollContext, PollError, UnexpectedReplyError
 from agent.sources.cortex.api import Api, Fields
 from agent.sources.cortex.console import fold_entries, last_served_at, line_of
 from agent.sources.cortex.errors import ApiError
@@ -75,10 +75,10 @@ class _Reader:
     async def _page(self, api: Api, cursor: str | None, lines: int | None) -> dict[str, object]:
         page: Fields = await api.tail(self.position.job_id, self.sub_job_id, cursor, lines)
         if page and not page.keys() & {"entries", "next_cursor", "eof"}:
-            raise PollError("the service sent something unexpected: it is not a page of a log")
+            raise UnexpectedReplyError("it is not a page of a log")
         onward = page.get("next_cursor")
         if isinstance(onward, str) and onward.encode(errors="replace").decode() != onward:
-            raise PollError("the service sent something unexpected: a cursor that is not Unicode")
+            raise UnexpectedReplyError("a cursor that is not Unicode")
         return dict(page)
 
     def _take(self, page: Fields) -> bool:

@@ -1,11 +1,9 @@
-from os.path import expanduser
-
-from agent.seam.settings import SourceSettings, Text
+from agent.seam.settings import Command, SourceSettings, Text, argv_of
 from agent.sources.flexai.terms import is_name
 
 
 class FlexaiSettings(SourceSettings, frozen=True, kw_only=True, tag="flexai"):
-    command: Text | tuple[Text, ...] = "flexai"  # a program, or one with its leading arguments
+    command: Command = "flexai"
     jobs: tuple[Text, ...] = ()  # follow these names, and never ask for the list
 
     def __post_init__(self) -> None:
@@ -23,5 +21,4 @@ class FlexaiSettings(SourceSettings, frozen=True, kw_only=True, tag="flexai"):
 
     @property
     def argv(self) -> tuple[str, ...]:
-        program, *rest = [self.command] if isinstance(self.command, str) else self.command
-        return expanduser(program), *rest
+        return argv_of(self.command)

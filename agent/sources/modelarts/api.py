@@ -14,7 +14,7 @@ from yarl import URL
 from agent.model import values
 from agent.readers.http import fetch, is_loopback, new_session, parse_url, tls_context
 from agent.readers.jsontext import parse_json
-from agent.seam.collectors import FormatError, PollError
+from agent.seam.collectors import FormatError, UnexpectedReplyError
 from agent.seam.settings import SettingsError
 from agent.sources.modelarts.credentials import Key, Token, find_credential, query_string
 from agent.sources.modelarts.errors import ApiError, HoldError
@@ -56,7 +56,7 @@ class Service:
             async with new_session() as session:
                 yield Api(self, session, now, self.settings.timeout_of(collector))
         except FormatError as error:
-            raise PollError(f"the service sent something unexpected: {error}") from error
+            raise UnexpectedReplyError(error) from error
 
     async def workspaces(self, api: "Api") -> tuple[str, ...]:
         if self.settings.workspaces:

@@ -183,3 +183,14 @@ async def test_the_cursors_of_a_forgotten_job_go_too(downloads):
     (key,) = downloads.cursors
     batch = await downloads.poller.poll(PollContext(0, {}, {**downloads.cursors, "file:x": b"1"}))
     assert batch.cursors == {key: None}
+
+
+async def test_check_finds_a_program_named_from_the_home_folder(downloads, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    downloads.start(command="~/client")
+    with pytest.raises(PollError, match="no such program"):
+        await downloads.poller.trial(PollContext(0, {}, {}))
+
+    (tmp_path / "client").touch(mode=0o700)
+
+    assert not await downloads.poller.trial(PollContext(0, {}, {}))
