@@ -13,7 +13,7 @@ from rich.text import Text
 
 from agent.engine import Engine
 from agent.model.observations import Batch
-from agent.model.values import brief_duration, text
+from agent.model.values import brief_duration, counted, text
 from agent.readers.discovery import Walker, root_of
 from agent.readers.http import new_session
 from agent.readers.lanes import Lane
@@ -59,12 +59,12 @@ async def run_check(config: Config) -> int:
         console.print(Text.assemble((f"{finding.verdict:<6}", _STYLES[finding.verdict]), line))
         if finding.fix:
             console.print(Text(f"      {finding.fix}"))
-    print(f"\n{_counted(faults, 'fault')} found." if faults else "\nEverything works.")
+    print(f"\n{counted(faults, 'fault')} found." if faults else "\nEverything works.")
     return int(bool(faults))
 
 
 async def _findings(config: Config) -> AsyncIterator[Finding]:
-    yield Finding("ok", "config", _counted(len(config.source_settings), "source"))
+    yield Finding("ok", "config", counted(len(config.source_settings), "source"))
     yield _check_state(config.state_dir)
     yield _check_listener(config)
     for settings in config.source_settings:
@@ -78,22 +78,6 @@ async def _findings(config: Config) -> AsyncIterator[Finding]:
         async for finding in _check_pollers(source):
             yield finding
     yield await _check_receiver(config)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _obstacle(directory: Path) -> str | None:
-    """Say what stops this user from making a folder and writing in it."""
-    nearest = next(
-        path
-        for path in (directory.absolute(), *directory.absolute().parents)
-        if os.path.exists(path)
-    )
-    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-        return None
-    return f"{nearest} is not a folder that can be written"
 
 
 def _check_state(directory: Path) -> Finding:
@@ -133,12 +117,12 @@ async def _check_path(source: Source, watched: str) -> Finding:
         fix = "Correct the path, or let this user read it."
         return Finding("FAULT", subject, error.strerror or str(error), fix)
     if unreadable:
-        found = f"{_counted(len(unreadable), 'path')} cannot be read, such as {unreadable[0]}"
+        found = f"{counted(len(unreadable), 'path')} cannot be read, such as {unreadable[0]}"
         return Finding("FAULT", subject, found, "Grant read access with a group or an ACL.")
     if not files:
         names = ", ".join(_file_names(source))
         return Finding("note", subject, f"holds none of {names} yet")
-    return Finding("ok", subject, _counted(files, "file"))
+    return Finding("ok", subject, counted(files, "file"))
 
 
 def _file_names(source: Source) -> list[str]:
@@ -184,12 +168,12 @@ async def _try_poll(source: Source, schedule: Schedule, engine: Engine) -> Findi
 
 def _contents(batch: Batch, about_jobs: bool) -> Iterator[str]:
     if batch.observations or about_jobs:
-        yield _counted(len({seen.job_id for seen in batch.observations}), "job")
+        yield counted(len({seen.job_id for seen in batch.observations}), "job")
     for inventory in batch.inventories:
         for part in inventory.__struct_fields__:
             items: Sequence[object] | None = getattr(inventory, part)
             if items is not None:
-                yield _counted(len(items), part.removesuffix("s").replace("_", " "))
+                yield counted(len(items), part.removesuffix("s").replace("_", " "))
 
 
 async def _check_receiver(config: Config) -> Finding:

@@ -120,3 +120,7 @@ def brief_duration(seconds: float) -> str:
     units = [(days, "d"), (hours, "h"), (minutes, "m"), (secs, "s")]
     first = next((index for index, (count, _) in enumerate(units) if count), 3)
     return "".join(f"{count}{unit}" for count, unit in units[first : first + 2] if count) or "0s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -61,7 +61,8 @@ class Follower:
     async def _follow(self, tree: Tree) -> None:
         changed = asyncio.Event()
         notifier = Notifier(partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set))
-        interval = min(_MAX_RESCAN_SECONDS, *(source.settings.interval for source in tree.sources))
+        interval = min(source.settings.interval for source in tree.sources)
+        longest_pause = min(_MAX_RESCAN_SECONDS, 1.5 * interval)
         poll_seconds = min(interval, _ACTIVE_POLL_SECONDS)
         mounts_below: dict[Root, asyncio.Task[None]] = {}
         rescan_at = 0.0
@@ -71,7 +72,9 @@ class Follower:
                 rescan = time.monotonic() >= rescan_at
                 await tree.look(rescan=rescan)
                 if rescan:
-                    pause = min(interval, max(poll_seconds, tree.search_seconds / _RESCAN_SHARE))
+                    pause = min(
+                        longest_pause, max(poll_seconds, tree.search_seconds / _RESCAN_SHARE)
+                    )
                     rescan_at = time.monotonic() + pause
                     self._follow_mounts(tree, mounts_below)
                     await self._report_pass(tree)

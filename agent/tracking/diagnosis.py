@@ -9,6 +9,7 @@ from agent.model.job import Diagnosis, Job
 from agent.model.observations import Wait
 from agent.model.states import Kind, State
 from agent.model.states import PendingReason as Reason
+from agent.model.values import counted
 
 MAX_BLOCKERS = 10
 _NAMED_BLOCKERS = 3
@@ -70,7 +71,7 @@ def _diagnose(
     if job.kind in _WITHOUT_ACCELERATORS:
         ours = _by_slots(job, holders, ahead)
     elif pool is None and (count := job.facts.queue_position):
-        ours = Diagnosis(Reason.CAPACITY, f"It is behind {_counted(count, 'other job')}.")
+        ours = Diagnosis(Reason.CAPACITY, f"It is behind {counted(count, 'other job')}.")
     elif job.facts.accelerators == 0:
         ours = Diagnosis(Reason.UNKNOWN, "It asks for no accelerators.")
     elif pool is None:
@@ -101,7 +102,7 @@ def _by_slots(job: Job, holders: Sequence[str], ahead: Sequence[str]) -> Diagnos
         evidence = f"Only so many {kind} jobs run at once, and it waits for {_named(holders)}."
         return Diagnosis(Reason.CONCURRENCY_LIMIT, evidence, tuple(holders[:MAX_BLOCKERS]))
     if count := _count_ahead(job, ahead):
-        evidence = f"It is behind {_counted(count, f'other {kind} job')}."
+        evidence = f"It is behind {counted(count, f'other {kind} job')}."
         return Diagnosis(Reason.CONCURRENCY_LIMIT, evidence, tuple(ahead[:MAX_BLOCKERS]))
     return Diagnosis(Reason.UNKNOWN, f"No other {kind} job is running or ahead of it.")
 
@@ -127,7 +128,7 @@ def _by_capacity(job: Job, pool: Pool, holders: Sequence[str], ahead: Sequence[s
         held = held.replace("They", "The rest") if free else held
         return Diagnosis(Reason.CAPACITY, f"{room}.{held}", blockers)
     if count := _count_ahead(job, ahead):
-        evidence = f"{room}, but it is behind {_counted(count, 'other job')}."
+        evidence = f"{room}, but it is behind {counted(count, 'other job')}."
         return Diagnosis(Reason.CAPACITY, evidence, tuple(ahead[:MAX_BLOCKERS]))
     if needed is None and job.facts.accelerator_type is None:
         evidence = f"Pool {pool.name} has {free:g} free, but the job may not be waiting for those."
@@ -147,10 +148,6 @@ def _free(pool: Pool) -> float | None:
 
 def _count_ahead(job: Job, ahead: Sequence[str]) -> int:
     return len(ahead) if job.facts.queue_position is None else job.facts.queue_position
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _named(job_ids: Sequence[str]) -> str:
