@@ -80,6 +80,18 @@ async def _findings(config: Config) -> AsyncIterator[Finding]:
     yield await _check_receiver(config)
 
 
+def _obstacle(directory: Path) -> str | None:
+    """Say what stops this user from making a folder and writing in it."""
+    nearest = next(
+        path
+        for path in (directory.absolute(), *directory.absolute().parents)
+        if os.path.exists(path)
+    )
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return None
+    return f"{nearest} is not a folder that can be written"
+
+
 def _check_state(directory: Path) -> Finding:
     if obstacle := _obstacle(directory):
         fix = "Set `state_dir` to a folder that this user may write."
