@@ -1,6 +1,7 @@
 """`python -m bench.speed [NAME...]` runs the named benchmarks, or all, and prints one table."""
 
 import argparse
+import compileall
 import os
 import platform
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from bench.speed import idle, ingest, polling, scraping
 from bench.speed.measuring import Figure
+from tests.support import REPOSITORY
 from traintrace.tables import print_table
 
 BENCHMARKS = {
@@ -25,6 +27,9 @@ def main() -> int:
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := set(names) - BENCHMARKS.keys():
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    # An installed copy has its bytecode. A checkout may not, and would compile it at each start.
+    for package in ("agent", "dashboards", "exporters", "traintrace"):
+        compileall.compile_dir(REPOSITORY / package, quiet=1)
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     figures: list[Figure] = []
     for name in names:
