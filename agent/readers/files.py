@@ -88,6 +88,7 @@ class FileSet:
         self._by_name = {name: pair for pair in self._formats for name in pair[1].file_names}
         self._once = once
         self._files: dict[str, _File] = {}
+        self._active: dict[str, _File] = {}  # the few that are worth a look every second
 
     @property
     def file_names(self) -> Iterable[str]:
@@ -120,9 +121,12 @@ class FileSet:
     def changed(self, *, active_only: bool = False) -> list[str]:
         """Give the files to read, documents first: logs lean on what those say."""
         now, paths = time.monotonic(), []
-        for path, file in self._files.items():
-            if active_only and file.active_until < now:
-                continue
+        self._active = {
+            path: file
+            for path, file in self._active.items()
+            if file.active_until >= now and path in self._files
+        }
+        for path, file in (self._active if active_only else self._files).items():
             if _is_out_of_place(path, file):
                 file.foreign = True
                 continue
@@ -143,7 +147,7 @@ class FileSet:
         now = time.monotonic()
         return {
             os.path.dirname(path)
-            for path, file in self._files.items()
+            for path, file in self._active.items()
             if file.active_until >= now and isinstance(file.format, LineFormat)
         }
 
@@ -257,6 +261,7 @@ class FileSet:
             age = 0.0 if file.seen else max(0.0, time.time() - status.st_mtime)
             file.seen, file.seen_since = signature_of(status), now - age
             file.active_until = file.seen_since + _ACTIVE_SECONDS
+            self._active[path] = file
         if file.source is None or file.format is None:
             if not content.read(0, _SNIFF_BYTES).strip():
                 return Reading(Batch(), FileCursor(), problem="empty")

@@ -114,9 +114,9 @@ class Follower:
             if fault or all(tree.passed_at for tree in trees):
                 self._health.report(source.name, source.file_collector, fault)
             for watched in source.settings.watched:
-                if parts := [tree for tree in trees if tree.watched == watched and tree.found]:
+                if parts := [tree for tree in trees if tree.watched == watched and tree.counts]:
                     roots[source.name, watched] = RootStatus(
-                        sum(tree.files.count(source.name) for tree in parts),
+                        sum(tree.counts[source.name] for tree in parts),
                         sum(len(tree.unreadable) for tree in parts),
                     )
         self._health.roots = roots

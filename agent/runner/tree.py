@@ -64,6 +64,7 @@ class Tree:
         self.files = FileSet(sources)
         self.found: Found | None = None
         self.unreadable: dict[str, str] = {}
+        self.counts: dict[str, int] = {}  # files, by source
         self.search_seconds = 0.0
         self.passed_at: float | None = None  # it holds no unread news from before this time
 
@@ -116,6 +117,7 @@ class Tree:
         for path in sorted(unreadable.keys() - self.unreadable.keys())[:_LOGGED_UNREADABLE]:
             log.warning("%s: %s", path, unreadable[path])
         self.unreadable = unreadable
+        self.counts = {source.name: self.files.count(source.name) for source in self.sources}
 
     async def _read(self, paths: list[str]) -> dict[str, str]:
         """Read and commit, round by round. Give the files that may not be read, and why."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.speed.measuring import Figure, measured
+from bench.speed.measuring import LAST_POLL, Figure, await_true, measured
 from traintrace.demo.cerebras import CerebrasCluster
 
 RUNS = 5000
@@ -38,7 +38,8 @@ def run(folder: Path) -> Iterator[Figure]:
         watch = {"watch": [cluster.runs_directory]}
         daemon.launch({"type": "cerebras", **watch}, {"type": "cortex", **watch})
         daemon.await_total(b"training_jobs{", 2 * RUNS)
-        time.sleep(35)  # the second pass seals what the first one found
+        found_at = time.time()  # the next pass seals what this one found, and then it is idle
+        await_true(lambda: daemon.total(LAST_POLL) > found_at, "the next pass", every=2)
         daemon.await_spans_sent()
         before = daemon.cpu_seconds()
         time.sleep(IDLE_SECONDS)

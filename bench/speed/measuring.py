@@ -12,6 +12,9 @@ from tests.support.daemon import Daemon
 from tests.support.otlp_receiver import OtlpReceiver
 
 MB = 10**6
+LAST_POLL = (
+    b'traintrace_collector_last_success_timestamp_seconds{source="cerebras",collector="jobs"'
+)
 OPERATIONS = b"training_operation_duration_seconds_count"
 
 

@@ -6,16 +6,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from bench.speed.measuring import Figure, await_true, measured, slowdown
+from bench.speed.measuring import LAST_POLL, Figure, await_true, measured, slowdown
 from tests.support.stories import running_job
 from traintrace.demo.cerebras import CerebrasCluster
 
 JOBS = 5000
 ACTIVE = 50
 POLLS = 5
-_LAST_POLL = (
-    b'traintrace_collector_last_success_timestamp_seconds{source="cerebras",collector="jobs"'
-)
 
 
 def run(folder: Path) -> Iterator[Figure]:
@@ -35,11 +32,11 @@ def run(folder: Path) -> Iterator[Figure]:
         daemon.stop()
         daemon.launch(source | {"interval": "1s"})
         daemon.timed_scrape()
-        first_poll, busy = daemon.total(_LAST_POLL), []
+        first_poll, busy = daemon.total(LAST_POLL), []
         for _ in range(200):
             time.sleep(0.03)
             busy.append(daemon.timed_scrape())
-        assert daemon.total(_LAST_POLL) > first_poll
+        assert daemon.total(LAST_POLL) > first_poll
         yield slowdown(f"Scrape during polls of {JOBS:,} active jobs", idle, busy)
 
     with cluster.at_once():

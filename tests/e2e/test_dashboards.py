@@ -33,7 +33,10 @@ def answer(prometheus, target, now, **values):
     text = interpolate(target["expr"], __range=f"{RANGE_SECONDS}s", __from=start, **values)
     if target.get("range"):
         result = prometheus.query_range(text, now - 60, now)
-        samples = [(series["metric"], series["values"][-1]) for series in result]
+        # A series that lived for a moment may have been caught by one agent's scrape alone. So
+        # take the series that reach the latest step, as a graph's right-hand edge shows them.
+        edge = max((series["values"][-1][0] for series in result), default=None)
+        samples = [(s["metric"], s["values"][-1]) for s in result if s["values"][-1][0] == edge]
     else:
         samples = [(series["metric"], series["value"]) for series in prometheus.query(text, now)]
     numbers = {frozenset(labels.items()): float(value) for labels, (_, value) in samples}
