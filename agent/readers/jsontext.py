@@ -27,6 +27,17 @@ def parse_json(data: bytes) -> object:
     return value
 
 
+def parse_json_line(line: bytes) -> dict[str, object] | None:
+    """Give the object on one line of a JSON log, or None for a blank line."""
+    line = without_colour(line).strip(b" \t\r\0").removeprefix(b"\xef\xbb\xbf")
+    if not line:
+        return None
+    fields = parse_json(line)
+    if not isinstance(fields, dict):
+        raise FormatError("the line is not a JSON object")
+    return fields
+
+
 def parse_json_document(data: bytes) -> object:
     """As `parse_json`, also passing over a shell prompt or a banner above and below."""
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from agent.model import values
 from agent.model.observations import Rejection
 from agent.model.states import RejectReason
-from agent.readers.jsontext import parse_json, without_colour
+from agent.readers.jsontext import parse_json_line
 from agent.seam.collectors import FileContext, FormatError, LineFormat, LineParser
 from agent.sources.cortex.execution_log import EXECUTION_LOG
 from agent.sources.cortex.terms import split_sub_job_id
@@ -70,16 +70,10 @@ def word(value: object) -> str:
 
 
 def _fields_of(line: bytes) -> Fields | None:
-    line = without_colour(line).strip(b" \t\r\0").removeprefix(b"\xef\xbb\xbf")
-    if not line:
-        return None
     try:
-        fields = parse_json(line)
+        return parse_json_line(line)
     except FormatError as error:
         raise RowError(str(error), RejectReason.MALFORMED) from error
-    if not isinstance(fields, dict):
-        raise RowError("the line is not a JSON object", RejectReason.MALFORMED)
-    return fields
 
 
 def _row_of(fields: Fields) -> Row:

@@ -12,7 +12,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 from agent.model import values
 from agent.model.observations import Rejection
 from agent.model.states import RejectReason
-from agent.readers.jsontext import parse_json, without_colour
+from agent.readers.jsontext import parse_json_line
 from agent.seam.collectors import FormatError
 
 OPERATION_EVENT = "job_metrics"
@@ -125,15 +125,12 @@ def _may_be_operation(record: Record, line: bytes) -> bool:
 
 def read_carefully(line: bytes) -> Record | tuple[RejectReason, str] | None:
     """Give a line's operation, or why the line is unusable, or None if it is something else."""
-    line = without_colour(line).strip(b" \t\r\0").removeprefix(b"\xef\xbb\xbf")
-    if not line:
-        return None
     try:
-        fields = parse_json(line)
+        fields = parse_json_line(line)
     except FormatError as error:
         return RejectReason.MALFORMED, str(error)
-    if not isinstance(fields, dict):
-        return RejectReason.MALFORMED, "the line is not a JSON object"
+    if fields is None:
+        return None
     marks = (fields.get(key) for key in ("event", "msg", "message"))
     if not any(isinstance(mark, str) and mark.strip().lower() == OPERATION_EVENT for mark in marks):
         return None
