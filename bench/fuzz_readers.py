@@ -95,7 +95,7 @@ def _execution_both_ways(trial, data):
         return record.job_id, record.op, record.error or None, record.ts, record.op_start, figures
 
     careful = [read_carefully(line) for line in data.split(b"\n")]
-    records, rejections = read_records(data + b"\n")
+    records, rejections, _ = read_records(data + b"\n")
     assert [*map(meaning, records)] == [meaning(r) for r in careful if isinstance(r, Record)]
     assert [each.line for each in rejections] == [
         index for index, result in enumerate(careful) if isinstance(result, tuple)

@@ -11,8 +11,6 @@ from agent.model.values import without_colour
 
 T = TypeVar("T")
 
-DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
 _DOCUMENT_START = re.compile(r'^[ \t\r]*(?:\{|\[\s*[\[{\]"]|null\s*\Z)', re.MULTILINE)
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*(?:\{|$)")
 _TRAILING_COMMA = re.compile(r",\s*+[\]}]")
@@ -54,11 +52,16 @@ def parse_json_line(line: bytes) -> dict[str, object] | None:
     return fields
 
 
-def decode_lines(decoder: msgspec.json.Decoder[list[T]], lines: list[bytes]) -> list[T] | None:
-    """Decode them as one array, in a single call. Give None unless each is exactly one value."""
+def object_lines(lines: list[bytes]) -> list[bytes]:
+    """Give the lines that begin with a brace."""
+    return [line for line in lines if line[0] == 0x7B]
+
+
+def decode_lines(decoder: msgspec.json.Decoder[T], lines: list[bytes]) -> list[T] | None:
+    """Decode some `object_lines` in a single call. Give None unless each is exactly one object."""
     try:
-        decoded = decoder.decode(b"[%b]" % b",".join(lines))
-    except DECODE_ERRORS:
+        decoded = decoder.decode_lines(b"".join(lines))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     return decoded if len(decoded) == len(lines) else None
 

@@ -255,9 +255,6 @@ def fold_entries(fold: OperationFold, entries: Iterable[object]) -> list[Rejecti
         for line in lines
         if line.text.startswith("{") and OPERATION_EVENT in line.text
     )
-    if not candidates:
-        return []
-    records, rejections = read_records(candidates.encode(errors="replace"))
-    if records:
-        fold.add(records)
+    records, rejections, _ = read_records(candidates.encode(errors="replace"))
+    fold.add(records)
     return [Rejection(rejection.reason, rejection.detail) for rejection in rejections]

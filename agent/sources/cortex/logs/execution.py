@@ -1,7 +1,6 @@
 """Reads `execution.jsonl`: totals its operations, times them, and picks those worth a span."""
 
 import hashlib
-import heapq
 import os
 import re
 from collections import Counter, defaultdict, deque
@@ -11,7 +10,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Annotated
 
-from msgspec import Meta, Struct, ValidationError, convert, field
+from msgspec import UNSET, Meta, Struct, ValidationError, convert, field
 
 from agent.collect.plugin.collectors import FileContext, FormatError, LineFormat
 from agent.collect.plugin.cursors import encoded, restore
@@ -46,7 +45,6 @@ from agent.sources.cortex.logs.records import (
     MAX_NOTICES,
     ErrorLine,
     Record,
-    newest_error_lines,
     operation_name,
     read_records,
     start_of,
@@ -120,16 +118,13 @@ class OperationFold:
 
     def add(self, records: Sequence[Record]) -> int:
         """Fold records in. Give the number left out for naming too many sub-jobs."""
-        first_id = records[0].job_id if records else None
-        # Comparing is quicker than hashing, and nearly every log has just the one sub-job.
-        written_ids = {first_id, *[r.job_id for r in records if r.job_id != first_id]}
-        ids = {id_: values.text(id_) or self._default_sub_job for id_ in written_ids}
         groups: defaultdict[str, list[Record]] = defaultdict(list)
-        if len(ids) == 1 and records:
-            groups[ids[records[0].job_id]] += records
-        else:
-            for record in records:
-                groups[ids[record.job_id]].append(record)
+        written: object = UNSET
+        for record in records:
+            if record.job_id != written:  # nearly every log has just the one sub-job
+                written = record.job_id
+                group = groups[values.text(written) or self._default_sub_job]
+            group.append(record)
         left_out = 0
         for sub_job_id, group in groups.items():
             if sub_job_id in self._tallies or len(self._tallies) < MAX_SUB_JOBS:
@@ -176,16 +171,16 @@ class OperationFold:
 
     def _trim(self, sub_job_id: str) -> None:
         if len(self._slowest[sub_job_id]) > OPERATION_SPANS_PER_TRACE:
-            kept = heapq.nlargest(OPERATION_SPANS_PER_TRACE, self._slowest[sub_job_id], _duration)
+            kept = _slowest_of(self._slowest[sub_job_id])
             self._slowest[sub_job_id] = kept
             self._tallies[sub_job_id].span_floor = kept[-1].duration_s
 
     def _raise_floor(self, sub_job_id: str) -> None:
         """Raise the duration that an operation needs to become a span, given those seen so far."""
         tally, marks_needed = self._tallies[sub_job_id], OPERATION_SPANS_PER_TRACE // _MARK_EVERY
-        slowest = heapq.nlargest(OPERATION_SPANS_PER_TRACE, self._slowest[sub_job_id], _duration)
+        slowest = _slowest_of(self._slowest[sub_job_id])
         marks = map(_duration, slowest[_MARK_EVERY - 1 :: _MARK_EVERY])
-        tally.span_marks = heapq.nlargest(marks_needed, [*tally.span_marks, *marks])
+        tally.span_marks = sorted([*tally.span_marks, *marks], reverse=True)[:marks_needed]
         if len(tally.span_marks) == marks_needed:
             tally.span_floor = max(tally.span_floor, tally.span_marks[-1])
         self._slowest[sub_job_id] = [r for r in slowest if r.duration_s >= tally.span_floor]
@@ -235,6 +230,10 @@ class OperationFold:
 
     def save(self) -> bytes:
         return encoded(self._tallies)
+
+
+def _slowest_of(records: list[Record]) -> list[Record]:
+    return sorted(records, key=_duration, reverse=True)[:OPERATION_SPANS_PER_TRACE]
 
 
 def _signs_of_life(
@@ -348,11 +347,11 @@ class _ExecutionLog:
         self._fold = OperationFold(saved, folder or "unknown", context.read_at, limits)
 
     def feed(self, lines: bytes) -> list[Rejection]:
-        records, rejections = read_records(lines)
-        if records and self._fold.add(records):
+        records, rejections, errors = read_records(lines)
+        if self._fold.add(records):
             detail = f"from about here the log names more than {MAX_SUB_JOBS} sub-jobs"
             rejections.insert(0, Rejection(RejectReason.TOO_LARGE, detail, 0))
-        self._fold.note(newest_error_lines(lines))
+        self._fold.note(errors)
         return rejections
 
     def drain(self, *, caught_up: bool) -> list[Observation]:

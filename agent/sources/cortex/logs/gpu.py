@@ -14,7 +14,7 @@ from agent.model import values
 from agent.model.idleness import Idleness
 from agent.model.observations import Observation, Rejection, Usage
 from agent.model.states import RejectReason
-from agent.readers.jsontext import decode_lines
+from agent.readers.jsontext import decode_lines, object_lines
 from agent.sources.cortex.logs.metric_rows import (
     Fields,
     Row,
@@ -96,7 +96,7 @@ class _PlainRow(Struct, gc=False):
         return _sample_of_gpu(at, self.gpu_util_pct, *memory, self.power_watts)
 
 
-_plain_rows = json.Decoder(list[_PlainRow])
+_plain_rows = json.Decoder(_PlainRow)
 
 
 class _GpuLog:
@@ -120,7 +120,10 @@ class _GpuLog:
 
     def _took_quickly(self, lines: bytes) -> bool:
         """Take the rows at once if all are ordinary, and of one sub-job's known devices."""
-        rows = decode_lines(_plain_rows, io.BytesIO(lines).readlines()) or []
+        written = io.BytesIO(lines).readlines()
+        rows = decode_lines(_plain_rows, object_lines(written))
+        if not rows or len(rows) < len(written):
+            return False
         ids = {row.sub_job_id for row in rows}
         if len(ids) != 1 or (sub_job := self._sub_jobs.get(ids.pop())) is None:
             return False
@@ -132,15 +135,15 @@ class _GpuLog:
         last_at = {device: sample.at for device, sample in sub_job.devices.items()}
         if max(times.values()) > self._latest or not last_at.keys() >= {*devices}:
             return False
-        newest, tallied_at, busiest = {}, 0.0, 0.0
+        newest, worked_at = {}, 0.0
         for device, row in zip(devices, rows, strict=True):
             if sub_job.takes(at := times[row.sample_ts], last_at[device]):
                 last_at[device], newest[device] = at, row
-                # Of the GPUs sampled at one time, only the busiest so far can change the tally.
-                percent = row.gpu_util_pct
-                if row.kind != "system" and (at != tallied_at or not percent or percent > busiest):
+                # Once a GPU is seen at work, the others sampled with it cannot change the tally.
+                if at != worked_at and row.kind != "system":
+                    percent = row.gpu_util_pct
                     sub_job.tally(row.sub_job_id, at, percent and percent / 100, self._limit)
-                    tallied_at, busiest = at, percent or 0.0
+                    worked_at = at if percent and percent >= 1 else 0.0
         for device, row in newest.items():
             sub_job.devices[device] = row.sample(last_at[device])
         return True

@@ -9,10 +9,9 @@ import re
 from collections.abc import Iterable
 from itertools import compress
 from operator import not_
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Final, Literal, NamedTuple
 
-import msgspec
-from msgspec import UNSET, Meta, Struct, UnsetType, field
+from msgspec import Meta, Struct, json
 
 from agent.collect.plugin.collectors import FormatError
 from agent.model import values
@@ -20,18 +19,19 @@ from agent.model.observations import Rejection
 from agent.model.states import RejectReason
 from agent.model.totals import OTHER_OPERATION
 from agent.readers.jsontext import (
-    DECODE_ERRORS,
     PLAIN_TEXT,
     decode_lines,
     is_plain_text,
+    object_lines,
     parse_json,
     parse_json_line,
 )
 
-OPERATION_EVENT = "job_metrics"
+OPERATION_EVENT: Final = "job_metrics"
 _MARK = OPERATION_EVENT.encode()
-_BRACE = ord("{")
 _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")
+_BRACE = ord("{")
+_FEWEST_AT_ONCE = 16
 _MAX_DURATION_SECONDS = 366 * 86400
 _MAX_BYTES = 2**53
 _TIME_KEYS = ("ts", "time", "timestamp", "asctime")
@@ -55,39 +55,34 @@ _PLAIN_ERROR = re.compile(r"[\d\s:,.TZ+/\[\]-]{0,40}(?:ERROR|CRITICAL)\b")
 
 
 class Record(Struct, gc=False, kw_only=True):
-    """One line. Names and times stay as they were written until something needs them."""
+    """An operation. Names and times stay as they were written until something needs them.
+
+    The types describe the usual form, so a line that decodes needs no other check.
+    """
 
     # In the service's own order, which the decoder tries first.
-    ts: str | None = None
-    msg: str | None = None
+    ts: str
+    msg: Literal["job_metrics"]
     job_id: str | None = None  # the sub-job's id, despite the name
-    op: str = ""
-    event: str | None = None
+    op: Annotated[str, Meta(min_length=1)]
     op_start: str | None = None
-    duration_s: _Seconds = -1.0
+    duration_s: _Seconds
     request_bytes: _Size | None = None
     response_bytes: _Size | None = None
-    error: str | UnsetType | None = UNSET
-
-
-class _PlainOperation(Record, gc=False, kw_only=True):
-    """An operation in the usual form. The decoder checks every field, so our code need not."""
-
-    ts: str = field()
-    msg: Literal["job_metrics"] | None = None
-    op: Annotated[str, Meta(min_length=1)] = field()
-    event: Literal["job_metrics"] = field()
-    duration_s: _Seconds = field()
-    error: str | None = field()
+    error: str | None
 
 
 class _AnyObject(Struct, gc=False):
     """Decoding this checks a line, and builds nothing from it."""
 
 
-_decoder = msgspec.json.Decoder(Record)
-_objects = msgspec.json.Decoder(list[_AnyObject])
-_plain_lines: msgspec.json.Decoder[Any] = msgspec.json.Decoder(list[_PlainOperation])
+class ErrorLine(NamedTuple):
+    at: float
+    text: str
+    sub_job_id: str  # empty where the line names none
+
+
+_records, _objects = json.Decoder(Record), json.Decoder(_AnyObject)
 
 
 def operation_name(written: str) -> str:
@@ -101,96 +96,58 @@ def start_of(record: Record) -> float | None:
     return logged_at and logged_at - record.duration_s
 
 
-def read_records(lines: bytes) -> tuple[list[Record], list[Rejection]]:
-    """Give the operations in some whole lines, and the lines that are unusable."""
-    if not lines.endswith(b"\n"):
-        return _read_each(enumerate(lines.split(b"\n")))
+def read_records(lines: bytes) -> tuple[list[Record], list[Rejection], list[ErrorLine]]:
+    """Give the operations in some whole lines, the unusable lines, and the newest errors."""
     rows = io.BytesIO(lines).readlines()
-    if plain := _plain_operations(rows):
-        return plain, []
-    # A log has three kinds of line: operations, other JSON, and whatever else was printed.
-    objects = [row for row in rows if row[0] == _BRACE]
-    operations = _operations_among(objects)
-    rejections = _printed(rows) if len(objects) < len(rows) else []
-    if operations is None or rejections is None:
-        return _read_each(enumerate(rows))
-    return operations, rejections
+    records, rejections = _read(rows, 0)
+    return records, rejections, _newest_errors(lines) if len(records) < len(rows) else []
 
 
-def _plain_operations(rows: list[bytes]) -> list[Record] | None:
-    """Give the rows as operations, or None unless all are. The first few are checked cheaply."""
-    likely = all(row.find(_MARK) > 0 for row in rows[:4])
-    return decode_lines(_plain_lines, rows) if likely else None
+def _read(rows: list[bytes], first: int) -> tuple[list[Record], list[Rejection]]:
+    """Read rows at once, or else halve them, until an unusual one stands alone."""
+    objects = object_lines(rows)
+    if (records := _operations_among(objects)) is not None:
+        if len(objects) == len(rows):
+            return records, []
+        printed, rejections = _read_each(
+            [(index, row) for index, row in enumerate(rows, first) if row[0] != _BRACE]
+        )
+        if not printed:
+            return records, rejections
+    if len(rows) <= _FEWEST_AT_ONCE:
+        return _read_each(enumerate(rows, first))
+    half = len(rows) // 2
+    early, late = _read(rows[:half], first), _read(rows[half:], first + half)
+    return early[0] + late[0], early[1] + late[1]
 
 
 def _operations_among(objects: list[bytes]) -> list[Record] | None:
-    if plain := _plain_operations(objects):
-        return plain
+    """Give None unless each line is an operation in the usual form, or surely no operation."""
+    likely = all(row.find(_MARK) > 0 for row in objects[:4])
+    if likely and (records := decode_lines(_records, objects)):
+        return records
     marks = [row.find(_MARK) + 1 for row in objects]
-    if not _are_other_objects(list(compress(objects, map(not_, marks)))):
-        return None
-    return decode_lines(_plain_lines, list(compress(objects, marks)))
-
-
-def _printed(rows: list[bytes]) -> list[Rejection] | None:
-    """Reject the lines that do not begin with a brace. Give None if one is an operation."""
-    rejections, malformed = [], RejectReason.MALFORMED
-    for index, row in enumerate(rows):
-        if row[0] == _BRACE:
-            continue
-        if is_plain_text(row):
-            rejections.append(Rejection(malformed, PLAIN_TEXT, index))
-        elif row != b"\n":
-            records, faults = _read_each([(index, row)])
-            if records:
-                return None
-            rejections += faults
-    return rejections
-
-
-def _are_other_objects(rows: list[bytes]) -> bool:
-    """Say whether each line is a JSON object in which no spelling could mark an operation."""
-    text = b"".join(rows).lower()
+    others = list(compress(objects, map(not_, marks)))
+    text = b"".join(others).lower()
     if _MARK in text or (b"\\" in text and _ESCAPED_LETTER.search(text)):
-        return False
-    return decode_lines(_objects, rows) is not None
+        return None  # the mark may be there in another spelling
+    if decode_lines(_objects, others) is None:
+        return None
+    return decode_lines(_records, list(compress(objects, marks)))
 
 
 def _read_each(rows: Iterable[tuple[int, bytes]]) -> tuple[list[Record], list[Rejection]]:
-    records, rejections = [], []
+    records, rejections, malformed = [], [], RejectReason.MALFORMED
     for index, row in rows:
-        line = row.removesuffix(b"\n")
-        record = _decode_one(line)
-        if record is not None and _is_plain_operation(record):
-            records.append(record)
-        elif record is None or _may_be_operation(record, line):
-            match read_carefully(line):
-                case Record() as careful:
-                    records.append(careful)
-                case (reason, detail):
-                    rejections.append(Rejection(reason, detail, index))
+        if is_plain_text(row):
+            rejections.append(Rejection(malformed, PLAIN_TEXT, index))
+            continue
+        match read_carefully(row.removesuffix(b"\n")):
+            case Record() as record:
+                records.append(record)
+            case (reason, detail):
+                rejections.append(Rejection(reason, detail, index))
     return records, rejections
-
-
-def _decode_one(line: bytes) -> Record | None:
-    try:
-        return _decoder.decode(line)
-    except DECODE_ERRORS:
-        return None
-
-
-def _is_plain_operation(record: Record) -> bool:
-    return (
-        OPERATION_EVENT in (record.event, record.msg)
-        and record.duration_s >= 0
-        and record.error is not UNSET
-        and record.ts is not None
-        and bool(record.op)
-    )
-
-
-def _may_be_operation(record: Record, line: bytes) -> bool:
-    return bool(record.op) or _MARK in line.lower()
 
 
 def read_carefully(line: bytes) -> Record | tuple[RejectReason, str] | None:
@@ -209,8 +166,9 @@ def read_carefully(line: bytes) -> Record | tuple[RejectReason, str] | None:
         return RejectReason.INVALID, "the operation has no `op`"
     if duration is None or not 0 <= duration <= _MAX_DURATION_SECONDS:
         return RejectReason.INVALID, "`duration_s` is missing, or is not a number of seconds"
+    logged_at = next((fields[key] for key in _TIME_KEYS if fields.get(key) is not None), None)
     return Record(
-        event=OPERATION_EVENT,
+        msg=OPERATION_EVENT,
         job_id=_as_text(fields.get("job_id")),
         op=name,
         duration_s=duration,
@@ -218,7 +176,7 @@ def read_carefully(line: bytes) -> Record | tuple[RejectReason, str] | None:
         request_bytes=_size(fields.get("request_bytes")),
         response_bytes=_size(fields.get("response_bytes")),
         op_start=_as_text(fields.get("op_start")),
-        ts=_as_text(next((fields[key] for key in _TIME_KEYS if fields.get(key) is not None), None)),
+        ts=_as_text(logged_at) or "",
     )
 
 
@@ -240,13 +198,7 @@ def _failure(fields: dict[str, object]) -> str | None:
     return values.message(values.mapping(failure).get("message")) or "error"
 
 
-class ErrorLine(NamedTuple):
-    at: float
-    text: str
-    sub_job_id: str  # empty where the line names none
-
-
-def newest_error_lines(lines: bytes) -> list[ErrorLine]:
+def _newest_errors(lines: bytes) -> list[ErrorLine]:
     """Give a JSON log's newest errors. Only lines that hold an error level are parsed."""
     found: list[ErrorLine] = []
     for level in _LEVELS:
@@ -293,7 +245,7 @@ def _from_json(line: bytes, printed_at: float | None) -> ErrorLine | None:
         return None
     trace = first("exc", "exc_info", "exception", "traceback")
     cause = _exception_in(trace) if isinstance(trace, str) else None
-    at = values.instant(first("ts", "time", "timestamp", "asctime")) or printed_at
+    at = values.instant(first(*_TIME_KEYS)) or printed_at
     text = ": ".join(filter(None, (words, values.message(cause))))
     if at is None or not text:
         return None

@@ -128,10 +128,13 @@ def test_operation_names_past_the_limit_are_counted_as_other(tmp_path):
     assert rig.jobs["j"].sub_jobs["j:training:0"].operations["other"].durations.count == 36
 
 
+USUAL = OPERATION | {"msg": "job_metrics"}
 odd_values = st.sampled_from([None, "", " ", "7", 7, -1, 0.25, True, [], {}, "job_metrics", 2**70])
 field_names = st.sampled_from([*OPERATION, "msg", "message", "op_start", "request_bytes", "err"])
 records = st.builds(
-    lambda dropped, changed: json.dumps(without(*dropped) | changed).encode(),
+    lambda dropped, changed: json.dumps(
+        {k: v for k, v in USUAL.items() if k not in dropped} | changed
+    ).encode(),
     st.sets(field_names, max_size=2),
     st.dictionaries(field_names, odd_values, max_size=2),
 )
@@ -144,7 +147,7 @@ lines = st.one_of(
     st.tuples(records, st.integers(0, 120)).map(lambda pair: pair[0][pair[1] :]),
     st.sampled_from([b"", b"[1]", b"null", b"\xff", b"{", b"}"]),
 )
-PLAIN = json.dumps(OPERATION).encode()
+PLAIN = json.dumps(USUAL).encode()
 usual_lines = st.sampled_from(
     [
         PLAIN,
@@ -156,6 +159,7 @@ usual_lines = st.sampled_from(
         b"\x1b[31mred text",
         b" " + PLAIN,
         PLAIN.replace(b"job_metrics", b"JOB_metrics"),
+        b'{"message": " Job\\u005Fmetrics"}',
         PLAIN.replace(b"job_metrics", b"job\\u005Fmetrics"),
     ]
 )
@@ -169,7 +173,7 @@ def test_the_fast_path_agrees_with_the_careful_one(lines):
 
     careful = [read_carefully(line) for line in lines]
 
-    operations, rejections = read_records(b"\n".join(lines) + b"\n")
+    operations, rejections, _ = read_records(b"\n".join(lines) + b"\n")
 
     assert [*map(meaning, operations)] == [meaning(r) for r in careful if isinstance(r, Record)]
     assert [fault.line for fault in rejections] == [
