@@ -5,16 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from itertools import pairwise
-from operator import add, itemgetter
 from typing import Any
 
-from agent.joblog.progress import Event
+from agent.joblog.progress import Event, floats
 from agent.model import values
 
 _EARLY_SECONDS, _LATE_SECONDS = 10.0, 120.0  # by which a node's clock may differ from ours
 _ZONE_GRAIN_SECONDS, _WIDEST_ZONE_SECONDS, _DELAY_SECONDS = 1800, 26 * 3600, 60.0
-_MINUTE: Any = itemgetter(slice(16))
-_SECONDS: Any = itemgetter(slice(17, None))
 
 Anchor = tuple[float, float]  # a position in the stream, and its time
 
@@ -33,12 +30,14 @@ class Clock(dict[bytes, float | None]):
             self[minute] = None
         return self[minute]
 
-    def times_of(self, written: list[bytes | None]) -> list[float | None]:
-        """As `time_of` for each, and several times quicker if all have the usual form."""
+    def times_of(self, written: list[Any]) -> list[float | None]:
+        """As `time_of` for each, and quicker if all have the usual form."""
         with suppress(ValueError, TypeError):
-            minutes = map(self.__getitem__, map(_MINUTE, written))
-            seconds = b"\n".join(map(_SECONDS, written)).replace(b",", b".").split(b"\n")
-            return list(map(add, minutes, map(float, seconds)))
+            minutes: list[Any] = [self[at[:16]] for at in written]
+            # JSON has no leading zeros.
+            text = b" " + b" ".join([at[17:] for at in written])
+            seconds = floats(text.replace(b",", b".").replace(b" 0", b" ").split())
+            return [minute + second for minute, second in zip(minutes, seconds, strict=True)]
         return list(map(self.time_of, written))
 
     def time_of(self, written: bytes | None) -> float | None:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
-from itertools import compress, filterfalse, groupby
-from operator import attrgetter, le, not_
+from itertools import groupby
+from operator import attrgetter, le
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -35,7 +35,6 @@ _OUTLIVED_SECONDS = 120.0  # steps in one stream so long after an error in the o
 _SAVED_SPAN_SECONDS = 1.0  # a saved file's lines with no time are put in its last second
 _OTHER_STREAMS_STEP = -1  # stands for the latest step of the stream that has the better counter
 _SKIPPED = "only its start and its end were read, and not the {:,.0f} MB between them"
-_AT, _STEP, _LOSS, _RATE, _SIGN = map(attrgetter, ("at", "step", "loss", "rate", "sign"))
 
 
 class StreamNews(Struct, omit_defaults=True):
@@ -159,7 +158,7 @@ class JobOutput:
                 del times[:count]
         window = self._window(stream, known, modified_at, unread, times)
         times = window.believed(times)
-        steps = list(compress(times, map(not_, map(_SIGN, events))))
+        steps = [at for at, event in zip(times, events, strict=True) if event.sign is None]
         is_measured = 2 * steps.count(None) < len(steps)
         if not (is_measured or look.previous_at) and (by_bars := window.by_bars(events)):
             times, is_measured = by_bars, True
@@ -177,7 +176,7 @@ class JobOutput:
 
     def _own_times(self, stream: Stream, modified_at: float, *, at_end: bool) -> list[float | None]:
         state, events = self.state, stream.progress.events
-        times = self._clock.times_of(list(map(attrgetter("written"), events)))
+        times = self._clock.times_of([event.written for event in events])
         ends_file = at_end and events and events[-1].position + 2 >= stream.state.position
         if ends_file and times[-1] and self._look.started_at:
             error = zone_error(times[-1], modified_at)
@@ -212,7 +211,7 @@ class JobOutput:
         """Give the progress, the saves and the budget that the streams have shown."""
         state, look = self.state, self._look
         events = self._merged()
-        for sign, group in groupby(events, _SIGN):
+        for sign, group in groupby(events, attrgetter("sign")):
             if sign is None:
                 self._take_steps(list(group))
             else:
@@ -237,7 +236,7 @@ class JobOutput:
         counter = max(state.streams, key=lambda index: state.streams[index].merit, default=0)
         measured = next((each for each in read if each.is_measured), None)
         for dated in read:
-            steps = _steps_in(dated.events)
+            steps = [event for event in dated.events if event.sign is None]
             if dated.index != counter:
                 for event in steps:
                     event.step = _OTHER_STREAMS_STEP
@@ -248,7 +247,7 @@ class JobOutput:
                 at = event.at = event.at if event.at > at else at + _TICK_SECONDS
         events = [event for dated in read for event in dated.events]
         if len(read) > 1:
-            events.sort(key=_AT)
+            events.sort(key=attrgetter("at"))
         state.at = events[-1].at if events else state.at
         return events
 
@@ -271,7 +270,7 @@ class JobOutput:
     def _take_steps(self, events: list[Event]) -> None:
         state, job_id = self.state, self._look.job_id
         state.trains, state.busy, state.finished = True, False, False
-        losses, steps = list(map(_LOSS, events)), list(map(_STEP, events))
+        losses, steps = [event.loss for event in events], [event.step for event in events]
         is_sound = all(losses) and math.isfinite(sum(losses)) and not events[-1].doubtful
         if not is_sound or _OTHER_STREAMS_STEP in steps:
             losses, steps = self._carried(events)
@@ -283,8 +282,8 @@ class JobOutput:
             if following := next(later, None):
                 self._end_save(following, is_whole=not state.logs_end_of_save)
         state.step = steps[-1]
-        self._time_steps(list(filter(attrgetter("is_timed"), events)))
-        times, rates = list(map(_AT, events)), list(map(_RATE, events))
+        self._time_steps([event for event in events if event.is_timed])
+        times, rates = [event.at for event in events], [event.rate for event in events]
         self._points += (
             Progress(job_id, times[i], steps[i], losses[i], rates[i], events[i].seconds)
             for i in indexes_worth_keeping(times, losses, rates)
@@ -311,10 +310,10 @@ class JobOutput:
             count = min(first.step or 0, KEPT_GAPS)
             began = max(first.at - first.elapsed, self._look.started_at or 0.0)
             timer.steps([began + (first.at - began) * n / count for n in range(1, count)], limits)
-        steps = list(filter(None, map(_STEP, events)))
+        steps = [event.step for event in events if event.step]
         if len(events) > 2 and all(map(le, steps, steps[1:])):
             timer.step(events[0].at, limits, number=events[0].step)
-            timer.steps(list(map(_AT, events[1:-1])), limits)
+            timer.steps([event.at for event in events[1:-1]], limits)
             events = events[-1:]
         for event in events:
             timer.step(event.at, limits, number=event.step)
@@ -394,10 +393,6 @@ class JobOutput:
             failure=error.failure() if error else None,
             crashed=bool(error and error.is_crash(after_training=finished)),
         )
-
-
-def _steps_in(events: list[Event]) -> list[Event]:
-    return list(filterfalse(_SIGN, events))
 
 
 def _disown(stream: Stream, count: int, *, whole: bool) -> None:

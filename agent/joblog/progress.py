@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import repeat
-from operator import attrgetter, getitem, lt, truediv
+from operator import lt
+from typing import Any
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 from agent.joblog.lines import SHAPE, TIME, Layout, Merit, Sign
 from agent.model import values
 
 _NEARLY_ALL = 0.8  # of an epoch's steps. A count that falls after so many began the next epoch
+_decode_floats = json.Decoder(float).decode_lines
 
 
 class Event(Struct, gc=False):
@@ -263,14 +266,13 @@ class ProgressReader:
             event.loss = loss
         if layout.norm_is_finite is not None:
             event.doubtful = state.doubtful = not layout.norm_is_finite
-        if layout.rate and (samples := _number(line, layout.rate)):
-            milliseconds = _number(line, layout.milliseconds) or 1000
-            event.rate = values.number(1000 * samples / milliseconds)
+        if layout.rate:
+            event.rate = _rate(layout, line) or event.rate
         if layout.remaining and not state.per_epoch:
             event.seconds = _clock(line, layout.remaining)
 
     def take_steps(
-        self, layouts: Sequence[Layout], lines: Sequence[bytes], positions: Iterable[float]
+        self, layouts: Sequence[Any], lines: Sequence[bytes], positions: Iterable[float]
     ) -> bool:
         """Take many lines of one family at once, if each is simply the step after the last.
 
@@ -278,31 +280,43 @@ class ProgressReader:
         """
         state, first = self.state, layouts[0]
 
-        def column(name: str) -> list[bytes]:
-            places: Iterable[slice] = map(attrgetter(name), layouts)
-            return list(map(getitem, lines, places))  # type: ignore[arg-type]
-
         if not (state.has_advanced and state.merit is first.merit and state.has_loss):
             return False
-        steps, losses = list(map(int, column("step"))), list(map(float, column("loss")))
+        rows = list(zip(layouts, lines, strict=True))
+        steps = [int(line[at.step]) for at, line in rows]
         if (
             not all(map(lt, [state.step or 0, *steps], steps))
             or state.doubtful
             or state.epoch != state.epoch_of_step
-            or (first.rank and set(column("rank")) != {state.rank})
-            or (first.epoch and set(map(float, set(column("epoch")))) != {state.epoch})
+            or (first.rank and {line[at.rank] for at, line in rows} != {state.rank})
+            or (first.epoch and {*floats([line[at.epoch] for at, line in rows])} != {state.epoch})
         ):
             return False
-        rates: Iterable[float | None] = map(float, column("rate")) if first.rate else repeat(None)
+        losses = floats([line[at.loss] for at, line in rows])
+        rates: Iterable[float | None] = repeat(None)
         if first.milliseconds:
-            seconds = [float(each) / 1000 or math.inf for each in column("milliseconds")]
-            rates = map(truediv, rates, seconds)
-        written = column("time") if first.time else repeat(None)
+            rates = map(_rate, layouts, lines)
+        elif first.rate:
+            rates = [rate or None for rate in floats([line[at.rate] for at, line in rows])]
+        written = [line[at.time] for at, line in rows] if first.time else repeat(None)
         numbers = repeat(None) if state.per_epoch else steps
         self.events += map(Event, positions, written, numbers, losses, rates)
         self._last_step = self.events[-1]
         state.step, state.loss, state.doubted = steps[-1], losses[-1], None
         return True
+
+
+def floats(texts: Sequence[bytes]) -> list[float]:
+    """As `float` for each. The JSON decoder is several times quicker, and knows most forms."""
+    with suppress(DecodeError):
+        if len(numbers := _decode_floats(b" ".join(texts))) == len(texts):
+            return numbers
+    return list(map(float, texts))
+
+
+def _rate(layout: Layout, line: bytes) -> float | None:
+    samples, milliseconds = _number(line, layout.rate), _number(line, layout.milliseconds)
+    return values.number(1000 * samples / (milliseconds or 1000)) if samples else None
 
 
 def _loss(layout: Layout, line: bytes) -> float | None:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import accumulate, count, groupby
-from operator import add, attrgetter
-from typing import NamedTuple
+from operator import add
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 from msgspec import Struct, field
@@ -34,7 +33,7 @@ class _Kind(Enum):
     OTHER = auto()
 
 
-class _Shape(NamedTuple):
+class _Shape(Struct, frozen=True, gc=False):
     group: _Kind | bytes  # lines of one group can be taken together
     layout: Layout | None = None
     may_be_error: bool = False
@@ -89,7 +88,7 @@ class Stream:
         # The end of each line's text, however the reading was cut.
         ends = list(map(add, accumulate(map(len, texts)), count(start)))
         first = 0
-        for group, members in groupby(map(attrgetter("group"), known)):
+        for group, members in groupby([shape.group for shape in known]):
             last = first + len(list(members))
             if isinstance(group, bytes) and last - first >= _FEWEST_AT_ONCE and not self._patterns:
                 first = self._take_steps(known, texts, ends, first, last)
@@ -106,7 +105,7 @@ class Stream:
         for index in (first, first + 1):
             self._take(known[index], texts[index], ends[index])
         rest, errors = slice(first + 2, last - 1), self.state.errors
-        layouts = list(map(attrgetter("layout"), known[rest]))
+        layouts = [shape.layout for shape in known[rest]]
         if errors.found or errors.tracebacks:
             return rest.start
         taken = self.progress.take_steps(layouts, texts[rest], ends[rest])

@@ -6,9 +6,9 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import aiohttp
 from yarl import URL
 
 from agent.collect.plugin.collectors import MEND_SETTING, FormatError, UnexpectedReplyError
@@ -20,6 +20,9 @@ from agent.readers.jsontext import parse_json
 from agent.sources.modelarts.credentials import Key, Token, find_credential, query_string
 from agent.sources.modelarts.refusals import ApiError, HoldError, Refusals
 from agent.sources.modelarts.settings import ModelArtsSettings
+
+if TYPE_CHECKING:  # slow to load
+    from aiohttp import ClientSession
 
 JOBS_PER_PAGE = 50
 EVENTS_PER_PAGE = 100
@@ -114,7 +117,7 @@ class Api:
     """The requests of one poll."""
 
     def __init__(
-        self, service: Service, session: aiohttp.ClientSession, now: float, timeout: float
+        self, service: Service, session: "ClientSession", now: float, timeout: float
     ) -> None:
         self.session = session
         self.timeout = timeout
