@@ -271,7 +271,9 @@ class JobOutput:
         state, job_id = self.state, self._look.job_id
         state.trains, state.busy, state.finished = True, False, False
         losses, steps = [event.loss for event in events], [event.step for event in events]
-        is_sound = all(losses) and math.isfinite(sum(losses)) and not events[-1].doubtful
+        is_sound = (
+            all(losses) and math.isfinite(sum(filter(None, losses))) and not events[-1].doubtful
+        )
         if not is_sound or _OTHER_STREAMS_STEP in steps:
             losses, steps = self._carried(events)
         else:

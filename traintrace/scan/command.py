@@ -16,8 +16,6 @@ from typing import TYPE_CHECKING
 
 import orjson
 from msgspec.structs import replace
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from agent.collect.runner.health import Health, describe
 from agent.model.job import Job
@@ -27,7 +25,6 @@ from agent.readers.files.recognition import Formats
 from agent.tracking.runs.run import last_heard_at, runs_of
 from exporters.otlp.environment import Variables
 from exporters.otlp.settings import Receiver, find_receiver
-from exporters.prometheus.scrape import Scraper
 from exporters.views.jobs import inventory_document, job_document
 from exporters.views.runs import run_document
 from exporters.views.schema import InventoryItem, RunDocument
@@ -113,9 +110,14 @@ def _as_file(path: str, spool: str) -> str:
 @contextlib.contextmanager
 def _progress_bar(long_bytes: int) -> Iterator[Callable[[int, int], None]]:
     """Show a bar on a terminal, if the input is long enough to wait for."""
-    console = Console(stderr=True)
+    if not sys.stderr.isatty():
+        yield lambda _done, _total: None
+        return
+    from rich.console import Console  # slow to load
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
     columns = ("Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = Progress(*columns, console=Console(stderr=True), transient=True)
     task = bar.add_task("")
 
     def update(done: int, total: int) -> None:
@@ -186,6 +188,8 @@ def _print(scan: Scan, spans: Sequence[Span], format_: Format) -> None:
             document = to_json(spans, Variables(os.environ, log.warning).resource())
             sys.stdout.buffer.write(orjson.dumps(document, option=orjson.OPT_APPEND_NEWLINE))
         case Format.PROMETHEUS:
+            from exporters.prometheus.scrape import Scraper
+
             health = Health()
             for name, state in snapshot.sources.items():
                 health.report(name, state.source.file_collector, None)
