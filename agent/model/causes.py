@@ -4,10 +4,9 @@ A job's own output and a platform's message are both read with `cause_in`.
 """
 
 import re
-from enum import StrEnum
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from agent.model.states import FailureReason
+from agent.model.states import Described, FailureReason
 
 
 class About(NamedTuple):
@@ -17,15 +16,10 @@ class About(NamedTuple):
     reason: FailureReason = FailureReason.ERROR_EXIT
 
 
-class RootCause(StrEnum):
+class RootCause(Described):
     """A message that fits several has the first."""
 
     about: About
-
-    def __new__(cls, name: str, about: About) -> Self:
-        member = str.__new__(cls, name)
-        member._value_, member.about = name, about
-        return member
 
     GPU_FAULT = (
         "gpu_fault",

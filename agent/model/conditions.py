@@ -6,9 +6,11 @@ The pages, the commands, the messages, the metrics, the spans and the alerts all
 
 import math
 from enum import StrEnum
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from msgspec import Struct
+
+from agent.model.states import Described
 
 
 class Severity(StrEnum):
@@ -29,15 +31,10 @@ class About(NamedTuple):
     notifies_by_default: bool = True
 
 
-class ConditionName(StrEnum):
+class ConditionName(Described):
     """Gravest first: a badge shows the first that holds."""
 
     about: About
-
-    def __new__(cls, name: str, about: About) -> Self:
-        member = str.__new__(cls, name)
-        member._value_, member.about = name, about
-        return member
 
     FAILED = (
         "failed",

@@ -1,6 +1,18 @@
 """The closed sets that describe a job's life."""
 
 from enum import IntEnum, StrEnum
+from typing import Any, Self
+
+
+class Described(StrEnum):
+    """A set in which each member is written as its name, and what is known about it."""
+
+    about: Any
+
+    def __new__(cls, name: str, about: object = None) -> Self:
+        member = str.__new__(cls, name)
+        member._value_, member.about = name, about
+        return member
 
 
 class State(StrEnum):

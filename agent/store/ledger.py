@@ -91,7 +91,7 @@ def endings(db: sqlite3.Connection, source: str, since: float, count: int) -> It
         (source, since, since, count),
     )
     for at, job_id, user, name, accelerators, node_list, cause, failed_node in rows:
-        nodes, root_cause = tuple(unfolded(node_list or "")), cause and RootCause[cause.upper()]
+        nodes, root_cause = tuple(unfolded(node_list or "")), cause and RootCause(cause)
         yield Ending(at, job_id, user, name, accelerators, nodes, root_cause, failed_node)
 
 

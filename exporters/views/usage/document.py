@@ -43,7 +43,7 @@ def make_report(
     if request.sort:
         rows = _sorted(rows, request.sort, descending=request.descending)
     costs = [float(row["cost"]) for row in totals if row["cost"] is not None]
-    causes = (RootCause[str(row["cause"]).upper()] for row in rows if row.get("cause"))
+    causes = (RootCause(str(row["cause"])) for row in rows if row.get("cause"))
     states = reader.snapshot.sources
     hints = {
         states[each.name].source.platform.why_size_unknown
