@@ -19,3 +19,12 @@ def read_secret(path: str, setting: str = "") -> bytes:
     if len(content) > _MAX_BYTES:
         raise SettingsError(f"{prefix}{path} is larger than {_MAX_BYTES // 2**20} MiB")
     return content.removeprefix(codecs.BOM_UTF8)
+
+
+def secret_lines(path: str, setting: str) -> list[tuple[int, str]]:
+    """Give each line that is neither blank nor a comment, with its number."""
+    try:
+        lines = map(str.strip, read_secret(path, setting).decode().splitlines())
+    except UnicodeDecodeError:  # not chained, since it holds the file's content
+        raise SettingsError(f"{setting}: {path} is not UTF-8 text") from None
+    return [(n, line) for n, line in enumerate(lines, 1) if line and not line.startswith("#")]

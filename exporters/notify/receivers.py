@@ -4,14 +4,14 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from agent.collect.plugin.settings import SettingsError
 from agent.model.events import Subscription
 from agent.model.users import Users
-from agent.readers.secret_files import read_secret
+from agent.readers.secret_files import secret_lines
 from exporters.notify.settings import NotifySettings
 from exporters.views.words.messages import Message
 
@@ -80,10 +80,13 @@ def open_audience(tables: Sequence[NotifySettings], users: Users) -> Audience:
     subscriptions = []
     for index, table in enumerate(tables):
         names = frozenset(users.name(user).casefold() for user in table.users)
-        for place, url in _urls(table.urls_file, f"notify[{index}]"):
+        if not (urls := secret_lines(table.urls_file, f"notify[{index}].urls_file")):
+            raise SettingsError(f"notify[{index}].urls_file: {table.urls_file} holds no URL")
+        for number, url in urls:
             if url not in receivers:
+                place = f"notify[{index}] line {number}"
                 service = _service(url, place)
-                # This form has no password, so what waits for a receiver outlives a new one.
+                # The key leaves the password out, so waiting events outlive a change of it.
                 masked = service.url(privacy=True).partition("?")[0]
                 alike[masked] += 1
                 key = hashlib.sha256(f"{alike[masked]} {masked}".encode()).hexdigest()[:16]
@@ -95,18 +98,6 @@ def open_audience(tables: Sequence[NotifySettings], users: Users) -> Audience:
                 )
             )
     return Audience(tuple(receivers.values()), tuple(subscriptions))
-
-
-def _urls(path: str, table: str) -> Iterator[tuple[str, str]]:
-    try:
-        lines = read_secret(path, f"{table}.urls_file").decode().splitlines()
-    except UnicodeDecodeError:
-        raise SettingsError(f"{table}.urls_file: {path} is not UTF-8 text") from None
-    numbered = [(number, line.strip()) for number, line in enumerate(lines, start=1)]
-    urls = [(number, line) for number, line in numbered if line and not line.startswith("#")]
-    if not urls:
-        raise SettingsError(f"{table}.urls_file: {path} holds no URL")
-    return ((f"{table} line {number}", url) for number, url in urls)
 
 
 def _service(url: str, place: str) -> "NotifyBase":

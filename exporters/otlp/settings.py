@@ -12,7 +12,7 @@ from yarl import URL
 
 from agent.collect.plugin.settings import Duration, Section, SettingsError, Text
 from agent.readers.http import parse_url, tls_context
-from agent.readers.secret_files import read_secret
+from agent.readers.secret_files import secret_lines
 from exporters.otlp.environment import PREFIX, ResourceAttributes, Variables
 
 log = logging.getLogger(__name__)
@@ -138,17 +138,12 @@ def _traces_url(base: URL) -> URL:
 
 
 def _read_headers(path: str) -> dict[str, str]:
-    try:
-        text = read_secret(path, "otlp.headers_file").decode()
-    except UnicodeDecodeError:  # not chained, since it holds the file's content
-        raise SettingsError(f"otlp.headers_file: {path} is not UTF-8 text") from None
     headers = {}
-    for line_number, line in enumerate(map(str.strip, text.splitlines()), 1):
-        if line and not line.startswith("#"):
-            name, colon, value = line.partition(":")
-            if not colon:
-                raise SettingsError(f"otlp.headers_file: line {line_number} is not `Name: value`")
-            headers[name.strip()] = value.strip()
+    for number, line in secret_lines(path, "otlp.headers_file"):
+        name, colon, value = line.partition(":")
+        if not colon:
+            raise SettingsError(f"otlp.headers_file: line {number} is not `Name: value`")
+        headers[name.strip()] = value.strip()
     return headers
 
 

@@ -66,10 +66,11 @@ def test_every_setting_in_the_example_config_works(full_example, tmp_path, monke
     (tmp_path / "cortex.json").write_text('{"base_url": "http://127.0.0.1:1", "database": "D"}')
     monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
 
-    cerebras, cortex = load_config(full_example, Flags()).open_sources()
+    cerebras, cortex, slurm = load_config(full_example, Flags()).open_sources()
 
     assert cerebras.settings.stuck_after.capacity == 4 * 3600
     assert cortex.settings.config_file == str(tmp_path / "cortex.json")
+    assert slurm.settings.gpu_jobs_only
 
 
 def test_an_unreadable_folder_is_counted_until_access_is_granted(cluster, tmp_path):

@@ -18,6 +18,7 @@ SOURCE = '[[sources]]\ntype = "cerebras"\nwatch = ["runs"]\n'
         (SOURCE + 'interval = "0s"', "`interval` must be more than zero"),
         (SOURCE + 'stuck_after = { queued = "1m" }', "'sources[0].stuck_after.queued'"),
         (SOURCE + 'csctl = "csctl"', "sources[0].csctl: expected `array`"),
+        ('[[sources]]\ntype = "slurm"\nsqueue = []', "sources[0].squeue: expected `array` of"),
         (SOURCE + 'name = "a/b"', "`name` 'a/b' may hold only"),
         (SOURCE + SOURCE, "two sources have the name 'cerebras'"),
         ('[[sources]]\ntype = "pbs"', "sources[0].type is 'pbs'; it must be one of cerebras"),

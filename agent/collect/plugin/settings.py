@@ -13,7 +13,7 @@ from agent.model.states import FailureReason, PendingReason
 from agent.model.values import label_name, parse_duration
 
 Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
-Command = Text | tuple[Text, ...]  # a program, or one with its leading arguments
+Command = Text | Annotated[tuple[Text, ...], Meta(min_length=1)]  # a program, with any arguments
 
 
 def argv_of(command: Command) -> tuple[str, ...]:

@@ -8,8 +8,6 @@ class FlexaiSettings(SourceSettings, frozen=True, kw_only=True, tag="flexai"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.command:
-            raise ValueError("`command` must name a program")
         if self.watch:
             raise ValueError("`watch` does not apply: FlexAI has no files to read")
         for name in self.jobs:

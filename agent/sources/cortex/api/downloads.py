@@ -72,8 +72,6 @@ class DownloadSettings(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         self.require_positive("every")
-        if not self.command:
-            raise ValueError("`command` must name a program")
 
 
 class _Progress(Struct, frozen=True, omit_defaults=True):
