@@ -1,5 +1,6 @@
 """Table columns about jobs, above all the id that links to the Job dashboard."""
 
+from agent.model.causes import RootCause
 from dashboards.generator.promql import (
     JOB_KEY,
     Selector,
@@ -95,13 +96,20 @@ def job_reason(select: Selector, rows: str = "") -> str:
     pending = select("training_job_pending_reason")
     failed = last(select("training_job_failure_seen_timestamp_seconds"))
     either = f"{pending} or on ({JOB_KEY}) ({failed} {_unless_active(select)})"
-    return among(once(f"topk by ({JOB_KEY}) (1, {either})", f"{JOB_KEY}, reason"), rows)
+    return among(_one_reason(either), rows)
 
 
 def failures() -> str:
     """When each job's failure was seen, if that was in the range."""
     seen = last(of_sources("training_job_failure_seen_timestamp_seconds"))
-    return once(f"topk by ({JOB_KEY}) (1, {seen} >= $__from / 1000)", f"{JOB_KEY}, reason")
+    return _one_reason(f"{seen} >= $__from / 1000")
+
+
+def _one_reason(series: str) -> str:
+    """One series for each job, whose `reason` is the root cause if that is known."""
+    known = "|".join(cause for cause in RootCause if cause is not RootCause.UNKNOWN)
+    chosen = f"topk by ({JOB_KEY}) (1, {series})"
+    return once(relabel(chosen, "root_cause", "reason", known), f"{JOB_KEY}, reason")
 
 
 def _unless_active(select: Selector) -> str:

@@ -50,8 +50,8 @@ def joined(rows: str, key: str, info: str, on: str, labels: str) -> str:
     return f"({copied} or on ({key}) {each_row})"
 
 
-def relabel(series: str, old: str, new: str) -> str:
-    return f'label_replace({series}, "{new}", "$1", "{old}", "(.*)")'
+def relabel(series: str, old: str, new: str, only: str = ".*") -> str:
+    return f'label_replace({series}, "{new}", "$1", "{old}", "({only})")'
 
 
 def tagged(series: str, label: str, value: str) -> str:

@@ -193,7 +193,7 @@ def _outcomes() -> Line:
         .height(6),
         bars(
             "Failures by reason",
-            "Jobs that the agent saw fail in the range.",
+            "Jobs that the agent saw fail in the range, by root cause where that is known.",
             "short",
             "{{reason}}",
             f"sort_desc(count by (reason) ({failures}))",

@@ -269,3 +269,23 @@ def test_who_waits_for_whom_names_both_owners_and_keeps_a_blocker_that_it_cannot
         },
     }
     assert_at_four_hours(tmp_path, series, expected)
+
+
+def test_a_failure_goes_by_its_root_cause_where_that_is_known(tmp_path):
+    seen = "training_job_failure_seen_timestamp_seconds"
+    series = {
+        f'{seen}{{job_id="read",reason="error_exit",root_cause="missing_file"}}': "7200x240",
+        f'{seen}{{job_id="unread",reason="stalled",root_cause="unknown"}}': "7200x240",
+    }
+    in_table = expression("traintrace-overview", "Jobs", "labels_2")
+    expected = {
+        f"group by (job_id, reason) ({in_table})": {
+            '{job_id="read",reason="missing_file"}': 1,
+            '{job_id="unread",reason="stalled"}': 1,
+        },
+        expression("traintrace-usage", "Failures by reason", "A"): {
+            '{reason="missing_file"}': 1,
+            '{reason="stalled"}': 1,
+        },
+    }
+    assert_at_four_hours(tmp_path, series, expected)
