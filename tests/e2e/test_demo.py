@@ -60,24 +60,26 @@ def root_causes(demo, source):
 
 def test_the_demo_shows_a_healthy_a_failed_and_a_stuck_job(tmp_path, receiver):
     with running_demo(tmp_path, "--otlp-endpoint", receiver.url) as demo:
-        healthy = demo.wait_for_line(r"^healthy .* llama-pretrain .* (wsjob-\w+)")[1]
-        failed = demo.wait_for_line(r"^FAILED .* (wsjob-\w+)")[1]
-        stuck = demo.wait_for_line(r"^STUCK .* (wsjob-\w+) +pending for 4\dm")[1]
+        healthy = demo.wait_for_line(r"^cerebras +execute +llama-pretrain .* (wsjob-\w+) +Running")[
+            1
+        ]
+        failed = demo.wait_for_line(r"(wsjob-\w+) +Failed")[1]
+        stuck = demo.wait_for_line(r"(wsjob-\w+) +Stuck pending for 4\dm")[1]
 
         assert "simulated" in demo.output().splitlines()[0]
         scrape = demo.scrape()
         assert list(map(scrape.state, [healthy, failed, stuck])) == ["running", "failed", "pending"]
         for patient in ("llama-7b", "bert-evaluate"):
-            demo.wait_for_line(rf"^healthy .* execute +{patient} ")
+            demo.wait_for_line(rf" execute +{patient} .* Running for")
         assert receiver.wait_for_span("execute", failed).failed
         finished = "training_jobs_finished_total"
         assert demo.scrape().total(finished, source="cerebras", state="failed") == 1
         receiver.wait_for_span("fwd-bwd")
-        demo.wait_for_line(r"^pending +cortex ")
-        demo.wait_for_line(r"^healthy +slurm .* gpt-pretrain ")
+        demo.wait_for_line(r"^cortex .* Pending for")
+        demo.wait_for_line(r"^slurm .* gpt-pretrain .* Will not finish within")
         causes = {"t5-finetune": "gpu_memory", "moe-1b": "diverged"}.items()
         wait_for(lambda: causes <= root_causes(demo, "slurm").items(), "the causes in their output")
-        demo.wait_for_line(r"^FAILED +slurm .* moe-1b .* but exited with 0")
+        demo.wait_for_line(r"^slurm .* moe-1b .* Failed .* though it exited with 0")
         wait_for(lambda: demo.scrape().total("training_node_suspect") == 1, "a suspect node")
         wait_for(
             lambda: b"6 of its last 6" in http.get(demo.url(), "/api/v1/status").body,
@@ -96,7 +98,7 @@ def test_the_demo_shows_a_healthy_a_failed_and_a_stuck_job(tmp_path, receiver):
         ):
             assert "scontrol update NodeName=h1 State=DRAIN" in text
         wait_for(lambda: demo.scrape().select("training_job_accelerator_usage_ratio"), "GPU use")
-        demo.wait_for_line(r"^STUCK +slurm .* vit-large ")
+        demo.wait_for_line(r"^slurm .* vit-large .* Stuck pending")
         why = processes.run_to_success(*TRAINTRACE, "why", "vit-large", "--url", demo.url())
         assert "9 in 10 like it that have to wait should start within" in why
         assert "left of its limit" in why

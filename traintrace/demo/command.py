@@ -2,20 +2,19 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import re
 import signal
 import socket
 import sys
 import tempfile
-import time
 from asyncio.subprocess import DEVNULL, Process
 from pathlib import Path
 
 import aiohttp
 
-from traintrace.demo.history import DAYS, NEWEST_AGE
-from traintrace.demo.report import HEADER, report_jobs
+from traintrace.demo.history import DAYS
 from traintrace.demo.scenario import Scenario
 from traintrace.demo.stories.troubled_run import TROUBLED_RUN
 
@@ -24,6 +23,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SECONDS_TO_STOP = 10
 SECONDS_BETWEEN_REPORTS = 1.0
 SECONDS_BETWEEN_START_CHECKS = 0.05
+ROW = "{:<9} {:<8} {:<15} {:<6} {:<36} {}"
 
 
 def demo(listen: str, otlp_endpoint: str | None) -> int:
@@ -117,12 +117,12 @@ async def _show(scenario: Scenario, log: Path, otlp_endpoint: str | None) -> Non
             f"\n  A run    {sys.executable} -m traintrace why {TROUBLED_RUN} --url {url}"
             f"\n  Traces   {otlp_endpoint or 'not sent; pass --otlp-endpoint URL to send them'}"
             f"\n  Folder   {log.parent} (job files, config and daemon log; removed on exit)"
-            "\n\nWhat the daemon's /metrics says, one line per change. Ctrl-C stops."
-            f"\n\n{HEADER}"
+            "\n\nWhat the daemon says, one line per change. Ctrl-C stops."
+            f"\n\n{ROW.format('SOURCE', 'KIND', 'NAME', 'USER', 'JOB', 'STATUS')}"
         )
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(scenario.play())
-            tasks.create_task(_print_changes(session, f"{url}/metrics"))
+            tasks.create_task(_print_changes(session, url))
 
 
 async def _wait_until_ready(session: aiohttp.ClientSession, log: Path) -> str:
@@ -134,19 +134,22 @@ async def _wait_until_ready(session: aiohttp.ClientSession, log: Path) -> str:
         await asyncio.sleep(SECONDS_BETWEEN_START_CHECKS)
 
 
-async def _print_changes(session: aiohttp.ClientSession, metrics_url: str) -> None:
-    verdicts: dict[str, str] = {}
-    submitted_after = time.time() - NEWEST_AGE  # the history would bury what is happening
+async def _print_changes(session: aiohttp.ClientSession, url: str) -> None:
+    recent = f"{url}/api/v1/jobs?since=2h&limit=1000"  # the history would bury what is happening
+    said: dict[str, object] = {}
     while True:
         await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
-        metrics_text = await _get(session, metrics_url)
-        if metrics_text is None:
+        if (listing := await _get(session, recent)) is None:
             continue
-        reports = report_jobs(metrics_text, submitted_after)
-        for report in reports:
-            if verdicts.get(report.job_id) != report.verdict:
-                _say(report.line)
-        verdicts = {report.job_id: report.verdict for report in reports}
+        jobs = json.loads(listing)["jobs"][::-1]
+        standing = {job["page"]: (job["state"], job["active"] and job["attention"]) for job in jobs}
+        for job in jobs:
+            if said.get(job["page"]) != standing[job["page"]]:
+                cells = (
+                    job[key] for key in ("source", "kind", "name", "user", "job_id", "headline")
+                )
+                _say(ROW.format(*(cell or "-" for cell in cells)))
+        said = dict(standing)
 
 
 async def _get(session: aiohttp.ClientSession, url: str) -> str | None:
