@@ -98,7 +98,7 @@ async def _findings(config: Config, send_test: bool) -> AsyncIterator[Finding]:
         yield finding
     async for finding in _check_traces(config):
         yield finding
-    async for finding in check_notify(config, send_test=send_test):
+    async for finding in _check_notify(config, send_test=send_test):
         yield finding
 
 
@@ -291,7 +291,7 @@ async def _check_receiver(receiver: Receiver) -> Finding:
 _TEST = Message("A test from traintrace", "Notifications will arrive here.")
 
 
-async def check_notify(config: Config, *, send_test: bool) -> AsyncIterator[Finding]:
+async def _check_notify(config: Config, *, send_test: bool) -> AsyncIterator[Finding]:
     settings = config.settings
     try:
         receivers = open_audience(settings.notify, Users(settings.users)).receivers

@@ -8,11 +8,18 @@ from msgspec import json
 from rich.cells import cell_len
 from rich.text import Text
 
-from agent.model.causes import RootCause
 from agent.model.conditions import ATTENTIONS
 from agent.model.values import brief_duration, text
 from exporters.views.schema import Figure, JobDocument, RunDocument, encode
-from exporters.views.words.record import cause_of, output_words, progress_words
+from exporters.views.words.jobs import failure_advice
+from exporters.views.words.record import (
+    cause_of,
+    cause_word,
+    outcome_word,
+    output_words,
+    progress_words,
+    state_word,
+)
 from exporters.views.words.runs import checkpoint_sentence, share
 
 _MOST_SENTENCES = 12
@@ -112,7 +119,7 @@ def _output_story(job: JobDocument) -> Iterator[str]:
     if progress and (job.failure or job.last_checkpoint):
         yield checkpoint_sentence(job, job.last_checkpoint)
     if job.failure:
-        yield f"What to do: {RootCause[job.failure.root_cause.upper()].about.advice}"
+        yield f"What to do: {failure_advice(job.failure)}"
 
 
 def _experiments(runs: Sequence[RunDocument]) -> dict[tuple[str, str], str | None]:
@@ -143,7 +150,7 @@ def _run_row(run: RunDocument, experiment: str | None) -> dict[str, object]:
     return {
         "EXPERIMENT": experiment,
         "RUN": run.run_id,
-        "STATE": run.state,
+        "STATE": outcome_word(run.state, run.attempts[-1].failure),
         "ATTEMPTS": attempts,
         "STEP": run.step,
         "LOSS": _short(run.loss),
@@ -189,13 +196,13 @@ def _job_row(job: JobDocument) -> dict[str, object]:
         closed = [p.seconds or 0.0 for p in job.phases if p.phase == name and p.end]
         return brief_duration(sum(closed)) if closed else None
 
-    compile_job, cause = job.compile_job_id, job.diagnosis or job.failure
+    compile_job = job.compile_job_id
     return {
         "SOURCE": job.source,
         "JOB": job.job_id,
         "KIND": job.kind,
-        "STATE": job.state,
-        "REASON": cause and cause.reason,
+        "STATE": state_word(job),
+        "CAUSE": cause_word(job),
         "USER": job.user,
         "SUBMITTED": job.submitted_at,
         "PENDING": spent("pending"),

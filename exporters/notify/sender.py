@@ -16,7 +16,7 @@ from agent.model.events import JobEvent
 from agent.model.values import counted
 from exporters.notify.receivers import Receiver
 from exporters.views.redaction import redacted, redacting
-from exporters.views.words.messages import Message, digest_of, message_of, postscript_of
+from exporters.views.words.messages import Message, digest_of, message_of
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class Sender:
         (event,) = events
         with self.writer.reading() as reader:
             shown = redacting(reader) if self.hide_log_text else reader
-            return message_of(event, self.base_url, postscript_of(event, shown))
+            return message_of(event, self.base_url, shown)
 
     async def _deliver(self, message: Message, batch: Mapping[int, JobEvent]) -> str | None:
         if fault := await send(self.receiver, message):

@@ -40,8 +40,9 @@ from exporters.views.status import (
     suspects_in,
 )
 from exporters.views.sweeps import tasks_of
-from exporters.views.words.formats import name_of
 from exporters.views.words.jobs import (
+    Names,
+    blocker_names,
     deadline_note,
     headline,
     likely_start,
@@ -85,11 +86,8 @@ class Views:
             "trace_url": trace_link(job, self.grafana, self.now),
         }
 
-    def _blocker_names(self, job: Job) -> dict[str, str]:
-        known = self.reader.snapshot.sources[job.source].jobs
-        blockers = filter(None, map(known.get, job.diagnosis.blocked_by if job.diagnosis else ()))
-        names = ((other.job_id, name_of(other.facts)) for other in blockers)
-        return {id_: name for id_, name in names if name and name != id_}
+    def _blocker_names(self, job: Job) -> Names:
+        return blocker_names(job.diagnosis, self.reader.snapshot.sources[job.source])
 
     def summary(self, job: Job) -> ListedJob:
         return listed_job(job, self._live_fields(job), self._blocker_names(job))

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes. A handler raises where it cannot answer, and `navigation` explains why."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from agent.snapshot import JobReader
 from exporters.views import schema
 from exporters.views.api import Views
 from exporters.views.links import GrafanaSettings
-from exporters.views.query import Query, QueryError
+from exporters.views.query import Query
 from exporters.views.redaction import redacting
 from exporters.views.search import find_runs
 from exporters.views.usage.attempts import list_attempts
@@ -23,25 +23,16 @@ from exporters.views.usage.request import ReportSettings, RequestError
 from exporters.views.usage.schema import Attempts, Report
 from exporters.views.waits import waits_document
 from exporters.web import access, navigation
-from exporters.web.pages import usage
+from exporters.web.navigation import html_response
+from exporters.web.pages import render, usage
+from exporters.web.pages.run import run_page
 from exporters.web.settings import WebSettings
 
 T = TypeVar("T")
 
-_STATIC_TYPES = {
-    "style.css": "text/css",
-    "runbook.css": "text/css",
-    "refresh.js": "text/javascript",
-    "run.css": "text/css",
-    "usage.css": "text/css",
-    "usage.js": "text/javascript",
-    "plots.js": "text/javascript",
-    "icon.svg": "image/svg+xml",
-}
+_STATIC_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _JOB = "jobs/{source}/{job_id:.+}"
 _RUN = "runs/{source}/{run_id:.+}"
-_NO_SUCH_RUN = "No such run. It may have been pruned, or not have been seen yet."
-_NO_SUCH_JOB = "No such job. It may have been pruned, or not have been seen yet."
 
 
 class Site:
@@ -67,7 +58,11 @@ class Site:
         self._check_command = check_command
         self._reporting = asyncio.Lock()  # reports are slow, and must leave threads for scrapes
         folder = files("exporters.web") / "static"
-        self._static = {name: (folder / name).read_bytes() for name in _STATIC_TYPES}
+        self._static = {
+            file.name: (file.read_bytes(), kind)
+            for file in folder.iterdir()
+            if (kind := _STATIC_TYPES.get(file.name.rpartition(".")[2]))
+        }
         self._authorizations = authorizations
 
     def app(
@@ -130,15 +125,14 @@ class Site:
 
         return await asyncio.to_thread(read)
 
-    async def _job(self, request: web.Request) -> schema.JobView | None:
+    async def _about(
+        self, request: web.Request, noun: str, make: Callable[[Views, str, str], T | None]
+    ) -> T:
+        """Give the job or run that the address names, with any output that is read on request."""
         self._require_state()
-        await look_closer(self._writer, *request.match_info.values())
-        return await self._view(lambda views: views.job(**request.match_info))
-
-    async def _run(self, request: web.Request) -> schema.RunView | None:
-        self._require_state()
-        await look_closer(self._writer, *request.match_info.values())
-        return await self._view(lambda views: views.run(**request.match_info))
+        source, id_ = request.match_info.values()
+        await look_closer(self._writer, source, id_)
+        return _found(await self._view(lambda views: make(views, source, id_)), noun)
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
         self._require_state()
@@ -154,69 +148,38 @@ class Site:
         return web.Response(text="ready\n")
 
     async def _overview(self, request: web.Request) -> web.Response:
-        from exporters.web.pages import (
-            render,  # the template engine is a tenth of our start-up time
-        )
-
-        self._require_state()
-        try:
+        def page(views: Views) -> str:
             query = Query.parse(_parameters(request))
-        except QueryError as error:
-            return _html(render.problem_page("./", "Bad filter", str(error)), 400)
-        return _html(
-            await self._view(
-                lambda views: render.overview_page(
-                    views.status(), views.jobs(query), query, self._check_command
-                )
+            return render.overview_page(
+                views.status(), views.jobs(query), query, self._check_command
             )
-        )
+
+        return html_response(await self._view(page))
 
     async def _job_page(self, request: web.Request) -> web.Response:
-        from exporters.web.pages import render
-
-        job = await self._job(request)
-        if job is None:
-            raise web.HTTPNotFound(text=_NO_SUCH_JOB)
-        return _html(await asyncio.to_thread(render.job_page, job))
+        job = await self._about(request, "job", Views.job)
+        return html_response(await asyncio.to_thread(render.job_page, job))
 
     async def _api_jobs(self, request: web.Request) -> web.Response:
-        try:
-            query = Query.parse(_parameters(request))
-            return _json(await self._view(lambda views: views.jobs(query)))
-        except QueryError as error:
-            return _json(schema.Refusal(str(error)), 400)
+        query = Query.parse(_parameters(request))
+        return _json(await self._view(lambda views: views.jobs(query)))
 
     async def _api_job(self, request: web.Request) -> web.Response:
-        job = await self._job(request)
-        return _json(schema.Refusal(_NO_SUCH_JOB), 404) if job is None else _json(job)
+        return _json(await self._about(request, "job", Views.job))
 
     async def _run_page(self, request: web.Request) -> web.Response:
-        from exporters.web.pages.run import run_page
-
-        run = await self._run(request)
-        if run is None:
-            raise web.HTTPNotFound(text=_NO_SUCH_RUN)
+        run = await self._about(request, "run", Views.run)
         job = await self._view(lambda views: views.job(run.source, run.current_job_id))
-        if job is None:
-            raise web.HTTPNotFound(text=_NO_SUCH_RUN)
-        return _html(await asyncio.to_thread(run_page, run, job))
+        return html_response(await asyncio.to_thread(run_page, run, _found(job, "run")))
 
     async def _api_runs(self, request: web.Request) -> web.Response:
-        try:
-            return _json(await self._view(lambda views: find_runs(views.reader, request.query)))
-        except QueryError as error:
-            return _json(schema.Refusal(str(error)), 400)
+        return _json(await self._view(lambda views: find_runs(views.reader, request.query)))
 
     async def _api_run(self, request: web.Request) -> web.Response:
-        run = await self._run(request)
-        return _json(schema.Refusal(_NO_SUCH_RUN), 404) if run is None else _json(run)
+        return _json(await self._about(request, "run", Views.run))
 
     async def _api_run_status(self, request: web.Request) -> web.Response:
-        try:
-            status = await self._view(lambda views: views.run_status(request.query))
-        except QueryError as error:
-            return _json(schema.Refusal(str(error)), 400)
-        return _json(schema.Refusal(_NO_SUCH_JOB), 404) if status is None else _json(status)
+        return _json(_found(await self._view(lambda views: views.run_status(request.query)), "job"))
 
     async def _api_status(self, request: web.Request) -> web.Response:
         return _json(await self._view(Views.status))
@@ -234,32 +197,23 @@ class Site:
 
     async def _usage_page(self, request: web.Request) -> web.Response:
         try:
-            return _html(await self._summed(request, usage.usage_page))
+            return html_response(await self._summed(request, usage.usage_page))
         except RequestError as error:
-            return _html(usage.refused_page(_parameters(request), str(error)), 400)
+            return html_response(usage.refused_page(_parameters(request), str(error)), 400)
 
     async def _attempts(self, request: web.Request) -> Attempts:
         return await self._summed(request, lambda reader, asked, _: list_attempts(reader, asked))
 
     async def _attempts_page(self, request: web.Request) -> web.Response:
-        from exporters.web.pages import render
-
-        try:
-            return _html(usage.attempts_page(await self._attempts(request), _parameters(request)))
-        except (RequestError, QueryError) as error:
-            return _html(render.problem_page("./", "Bad filter", str(error)), 400)
+        return html_response(
+            usage.attempts_page(await self._attempts(request), _parameters(request))
+        )
 
     async def _api_attempts(self, request: web.Request) -> web.Response:
-        try:
-            return _json(await self._attempts(request))
-        except (RequestError, QueryError) as error:
-            return _json(schema.Refusal(str(error)), 400)
+        return _json(await self._attempts(request))
 
     async def _api_report(self, request: web.Request) -> web.Response:
-        try:
-            report = await self._summed(request, usage.report)
-        except RequestError as error:
-            return _json(schema.Refusal(str(error)), 400)
+        report = await self._summed(request, usage.report)
         if not request.path.endswith(".csv"):
             return _json(report)
         headers = {"Content-Disposition": f'attachment; filename="{usage.csv_name(report)}"'}
@@ -270,7 +224,8 @@ class Site:
         name = request.match_info["name"]
         if name not in self._static:
             raise web.HTTPNotFound
-        return web.Response(body=self._static[name], content_type=_STATIC_TYPES[name])
+        body, kind = self._static[name]
+        return web.Response(body=body, content_type=kind)
 
 
 async def _api_schema(request: web.Request) -> web.Response:
@@ -280,7 +235,7 @@ async def _api_schema(request: web.Request) -> web.Response:
 async def _runbook(request: web.Request) -> web.Response:
     from exporters.web.pages.runbook import runbook_page
 
-    return _html(await asyncio.to_thread(runbook_page, standalone=False))
+    return html_response(await asyncio.to_thread(runbook_page, standalone=False))
 
 
 def _parameters(request: web.Request) -> dict[str, str]:
@@ -288,12 +243,13 @@ def _parameters(request: web.Request) -> dict[str, str]:
     return {name: ",".join(request.query.getall(name)) for name in request.query}
 
 
-def _html(page: str, status: int = 200) -> web.Response:
-    body = page.encode(errors="replace")
-    return web.Response(body=body, status=status, content_type="text/html", charset="utf-8")
+def _found(document: T | None, noun: str) -> T:
+    if document is None:
+        raise web.HTTPNotFound(
+            text=f"No such {noun}. It may have been pruned, or not have been seen yet."
+        )
+    return document
 
 
-def _json(document: object, status: int = 200) -> web.Response:
-    return web.Response(
-        body=schema.encode(document), status=status, content_type="application/json"
-    )
+def _json(document: object) -> web.Response:
+    return web.Response(body=schema.encode(document), content_type="application/json")

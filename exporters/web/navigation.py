@@ -1,11 +1,17 @@
-"""Answers for addresses that lead nowhere, so that a reader always has a way home."""
+"""Answers for requests that are wrong or lead nowhere, so that a reader always has a way home."""
 
 from collections.abc import Callable, Mapping
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from exporters.views.query import QueryError
+from exporters.views.usage.request import RequestError
+from exporters.web.pages.render import problem_page
+
 _NOT_PAGES = ("/metrics", "/-/", "/static/")
+_NOTHING = "There is nothing at this address."
+_CANNOT_START = "traintrace cannot start, and keeps trying: "
 _STARTING = "traintrace is loading its state. This page will open when it is ready."
 
 
@@ -23,11 +29,20 @@ def guide(prefix: str, faults: Callable[[], Mapping[str, str]]) -> Middleware:
             return _redirect(request, f"../{name}")
         try:
             return await handler(request)
+        except (QueryError, RequestError) as error:
+            return _explained(path, 400, "Bad filter", str(error))
         except (web.HTTPNotFound, web.HTTPServiceUnavailable) as refusal:
             if path.startswith(_NOT_PAGES):
                 raise
-            is_route = request.match_info.http_exception is None
-            return _explained(refusal, path, faults().get("state"), is_route=is_route)
+            said = (refusal.text or "").strip()
+            if refusal.status == 404:
+                is_route = request.match_info.http_exception is None
+                return _explained(path, 404, "Not found", said if is_route else _NOTHING)
+            if fault := faults().get("state"):
+                return _explained(path, 503, "Cannot start", _CANNOT_START + fault)
+            return _explained(
+                path, 503, "Starting", said if path.startswith("/api/") else _STARTING
+            )
 
     return middleware
 
@@ -38,20 +53,13 @@ def _redirect(request: web.Request, relative_path: str) -> web.Response:
     return web.Response(status=308, headers={"Location": relative_path + f"?{query}" * bool(query)})
 
 
-def _explained(
-    refusal: web.HTTPException, path: str, fault: str | None, *, is_route: bool
-) -> web.Response:
-    from exporters.web.pages import render  # the template engine is a tenth of our start-up time
-
-    explanation = (refusal.text or "").strip() if is_route else "There is nothing at this address."
-    starting = isinstance(refusal, web.HTTPServiceUnavailable)
-    if starting and fault:
-        explanation = f"traintrace cannot start, and keeps trying: {fault}"
+def _explained(path: str, status: int, title: str, explanation: str) -> web.Response:
     if path.startswith("/api/"):
-        return web.json_response({"error": explanation}, status=refusal.status)
-    title = "Not found"
-    if starting:
-        title, explanation = ("Cannot start", explanation) if fault else ("Starting", _STARTING)
-    root = "../" * (path.count("/") - 1) or "./"
-    page = render.problem_page(root, title, explanation)
-    return web.Response(text=page, status=refusal.status, content_type="text/html")
+        return web.json_response({"error": explanation}, status=status)
+    page = problem_page("../" * (path.count("/") - 1) or "./", title, explanation)
+    return html_response(page, status)
+
+
+def html_response(page: str, status: int = 200) -> web.Response:
+    body = page.encode(errors="replace")
+    return web.Response(body=body, status=status, content_type="text/html", charset="utf-8")

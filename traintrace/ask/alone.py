@@ -28,8 +28,8 @@ from exporters.views.query import Query, QueryError
 from exporters.views.search import find_runs
 from traintrace.ask import AskError
 
-# Polls are this share of the time so far apart, so a short job is not waited for long, and a long
-# one costs the scheduler one call a minute.
+# The pause between polls is a share of the time waited so far. So a short job's end is seen soon,
+# and a long job costs the scheduler one call a minute.
 _PAUSE_SHARE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0, 60.0
 _JOBS_AT_ONCE = 100
 _TAIL_BYTES = 16 * 2**20
@@ -189,14 +189,13 @@ def _cerebras_and_files(paths: Sequence[str]) -> list[Source]:
     """Give the sources of `run --watch PATH --csctl csctl`, which poll for nothing but jobs."""
     from msgspec import structs
 
-    from traintrace.config import Flags, load_config
+    from traintrace.config import Flags, load_config, open_source
 
     flags = Flags(watch=paths, csctl="csctl" if shutil.which("csctl") else None)
     sources = []
     for settings in load_config(None, flags).source_settings:
         tail = {"tail_bytes": _TAIL_BYTES} if hasattr(settings, "tail_bytes") else {}
-        platform = platform_named(str(settings.__struct_config__.tag))
-        source = Source(platform, structs.replace(settings, **tail))
+        source = open_source(structs.replace(settings, **tail))
         source.schedules = tuple(s for s in source.schedules if s.poller.name == JOBS_COLLECTOR)
         sources.append(source)
     return sources

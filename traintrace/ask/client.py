@@ -100,7 +100,7 @@ class Daemon:
             cause = str(error).removeprefix(f"cannot connect to {url.host}:{url.port}: ")
             raise NoDaemonError(
                 f"no daemon answers at {self.name} ({cause}). Start one with `traintrace run`, "
-                "name one with --url, or read job files directly with `traintrace scan PATH`"
+                "name one with --url, or give files to `traintrace scan`, `report` or `backtest`"
             ) from error
         if reply.status == 503:
             raise NoDaemonError(f"the daemon at {self.name} is still starting")

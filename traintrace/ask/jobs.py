@@ -8,14 +8,13 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from agent.collect.plugin.source import Question
-from agent.model.causes import RootCause
 from agent.model.states import Kind
 from agent.model.users import own_account
 from agent.model.values import brief_duration
 from exporters.views.query import MAX_LIMIT
 from exporters.views.schema import JobList, ListedJob
 from exporters.views.words.formats import name_of
-from exporters.views.words.record import state_word
+from exporters.views.words.record import cause_word, state_word
 from traintrace.ask.answering import answering
 from traintrace.ask.lookup import Api
 from traintrace.tables import print_json, print_table
@@ -28,7 +27,8 @@ _WIDTH = 100  # where there is no terminal to measure
 # In this order columns are cut to a width, or left out if that is 0.
 _GIVES_WAY = (
     ("ACCELERATORS", 0), ("AGE", 0), ("NAME", 24), ("SOURCE", 0), ("KIND", 0), ("DURATION", 0),
-    ("NAME", 12), ("USER", 0), ("STARTS", 0), ("NAME", 0), ("ALERT", 0),
+    ("NAME", 12), ("USER", 0), ("STARTS", 0), ("TASKS", 0), ("FINISH", 0), ("LOSS", 0), ("STEP", 0),
+    ("NAME", 0), ("ALERT", 0),
 )  # fmt: skip
 
 
@@ -69,9 +69,6 @@ async def _all_pages(
 def _row(job: ListedJob, now: float, daemon: Api) -> Row:
     submitted_at, started_at, ends_at = job.submitted_at, job.started_at, job.estimated_end_at
     until = now if job.active else job.ended_at
-    cause = job.diagnosis.reason if job.diagnosis else None
-    if failure := job.failure:
-        cause = failure.reason if failure.root_cause == RootCause.UNKNOWN else failure.root_cause
     total = f"/{job.total_steps}" if job.total_steps else ""
     at_least = "+" * bool(job.estimated_end_is_lower_bound)
     return {
@@ -89,7 +86,7 @@ def _row(job: ListedJob, now: float, daemon: Api) -> Row:
         "FINISH": f"in {brief_duration(ends_at - now)}{at_least}"
         if ends_at and ends_at > now
         else None,
-        "CAUSE": cause,
+        "CAUSE": cause_word(job),
         "STARTS": job.likely_start,
         "USER": job.user,
         "ACCELERATORS": job.accelerators

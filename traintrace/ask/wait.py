@@ -17,18 +17,16 @@ from exporters.views.schema import Match, RunStatus
 from exporters.views.words.formats import clock
 from exporters.views.words.messages import Message, plain
 from exporters.views.words.record import cause_of
-from traintrace.ask import AskError, Goal, NoDaemonError
+from traintrace.ask import Goal
 from traintrace.ask.answering import answering
+from traintrace.ask.following import ASK_SECONDS, EXIT_CODES, follow
 from traintrace.ask.lookup import Api, find_run, search
-from traintrace.ask.why import EXIT_CODES
 from traintrace.tables import print_json
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = (0.0, 2.0, 10.0)
-_ASK_SECONDS = 1.0
-_PATIENCE_SECONDS = 3600.0  # with a daemon that has gone away
-_SUBMISSION_SECONDS = 3.0  # for a job that was submitted just before we began to be listed
+_SUBMISSION_SECONDS = 3.0  # in which a job that has just been submitted gets listed
 _LONGEST_SEARCH_SECONDS = 180.0
 _LISTED_FAILURES = 10
 _LONGEST_LINE = 600  # of a message
@@ -46,14 +44,17 @@ async def wait(
 ) -> int:
     """Each change goes to standard error, and the end to standard output."""
     tables = [NotifySettings(urls_file=OWN_URLS_FILE)] * notify
-    receivers = open_audience(tables, Users()).receivers  # now, so that a bad file is said now
+    receivers = open_audience(tables, Users()).receivers  # so that a bad file fails at once
     async with answering(url, Question(own_account(), wanted), source) as (daemon, name):
         match = await _find(daemon, name, source)
         # A run's id can change when more is learned of it. A job's cannot.
         query = {"source": match.source, "job_id": match.member_id}
         if restart_within is not None:
             query["restart_within"] = str(restart_within)
-        status, code = await _follow(daemon, query, goal)
+        status, code = await follow(
+            lambda: daemon.get(RunStatus, "run-status", **query),
+            lambda each: _exit_code(each, goal),
+        )
     lines, link = list(filter(None, _ending(status))), daemon.page_url(status.page)
     if as_json:
         print_json(status)
@@ -69,7 +70,7 @@ async def wait(
 
 
 async def _tell(receiver: Receiver, message: Message) -> None:
-    """A message that cannot be sent is said, and leaves the exit code to the run."""
+    """Warn of a message that cannot be sent. The exit code stays that of the run."""
     for pause in _RETRY_SECONDS:
         await asyncio.sleep(pause)
         if not (fault := await send(receiver, message)):
@@ -100,29 +101,8 @@ async def _find(daemon: Api, wanted: str, source: str | None) -> Match:
         if not said:
             print(f"{clock(found.now)}  Waiting for the next poll", file=sys.stderr)
             said = True
-        await asyncio.sleep(_ASK_SECONDS)
+        await asyncio.sleep(ASK_SECONDS)
     return await find_run(daemon, wanted, source)
-
-
-async def _follow(daemon: Api, query: dict[str, str], goal: Goal) -> tuple[RunStatus, int]:
-    told: object = None
-    heard_at = time.monotonic()
-    while True:
-        try:
-            status, heard_at = await daemon.get(RunStatus, "run-status", **query), time.monotonic()
-        except NoDaemonError as error:
-            if time.monotonic() - heard_at > _PATIENCE_SECONDS:
-                raise AskError(f"gave up after an hour: {error}") from error
-            news: object = "away"
-            line = f"{clock(time.time())}  The daemon does not answer. Waiting for it to return"
-        else:
-            if (code := _exit_code(status, goal)) is not None:
-                return status, code
-            news, line = _news(status)
-        if news != told:
-            print(line, file=sys.stderr)
-            told = news
-        await asyncio.sleep(_ASK_SECONDS)
 
 
 def _exit_code(status: RunStatus, goal: Goal) -> int | None:
@@ -130,11 +110,8 @@ def _exit_code(status: RunStatus, goal: Goal) -> int | None:
     if status.outcome == State.FAILED:
         return EXIT_CODES["failed"]
     if status.outcome:
-        return (
-            0
-            if status.outcome != State.CANCELLED and _reached(status, goal)
-            else EXIT_CODES["cancelled"]
-        )
+        is_well = status.outcome != State.CANCELLED and _reached(status, goal)
+        return 0 if is_well else EXIT_CODES["cancelled"]
     if goal is not Goal.DONE and status.running:
         return 0
     if goal is Goal.COMPILED and status.compiled:
@@ -152,14 +129,3 @@ def _reached(status: RunStatus, goal: Goal) -> bool:
     trains = job.kind not in (Kind.COMPILE, Kind.IMAGE_BUILD)
     ran = trains and (job.started_at is not None or job.state == State.SUCCEEDED)
     return goal is Goal.DONE or ran or (goal is Goal.COMPILED and status.compiled)
-
-
-def _news(status: RunStatus) -> tuple[object, str]:
-    job, by = status.current_job, status.next_job_by
-    reason = job.diagnosis.reason.replace("_", " ") if job.diagnosis else None
-    kind = "" if job.kind == "job" else f"{job.kind.replace('_', ' ')} "
-    line = f"{clock(status.now)}  {kind}{job.job_id}: {job.headline}"
-    line += f": {reason}" if reason else ""
-    line += f". Waiting until {clock(by)} for its run to go on" if by else ""
-    line += " (its source is not being read)" if job.stale else ""
-    return (job.job_id, job.state, job.attention, reason, job.stale), line

@@ -1,10 +1,8 @@
 """`traintrace why`: where a job and its run stand, and where the time went, in plain words."""
 
-import asyncio
 import os
-import sys
-import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from msgspec.structs import asdict
 
@@ -13,7 +11,7 @@ from agent.model.users import own_account
 from agent.model.values import brief_duration
 from exporters.views.links import page_path, run_path
 from exporters.views.schema import JobView, RunAttemptEntry, RunView
-from exporters.views.words.formats import clock, figure, reason_words
+from exporters.views.words.formats import clock, figure, reason_words, words
 from exporters.views.words.record import (
     blocker_words,
     cause_of,
@@ -34,27 +32,22 @@ from exporters.views.words.runs import (
     sweep_sentences,
     to_follow_sentence,
 )
-from traintrace.ask import NoDaemonError
 from traintrace.ask.answering import answering
+from traintrace.ask.following import EXIT_CODES, follow
 from traintrace.ask.lookup import Api, find_run
 from traintrace.tables import print_json, table_lines
 
-EXIT_CODES = {"stuck": 3, "idle": 4, "failed": 5, "missing": 6, "cancelled": 7}
-_FOLLOW_SECONDS = 1.0
-_PATIENCE_SECONDS = 300.0  # with a daemon that has gone away, as it does to restart
 _LISTED = 20  # attempts
 
 
 async def explain(
-    url: str | None, wanted: str, source: str | None, *, follow: bool, as_json: bool
+    url: str | None, wanted: str, source: str | None, *, follows: bool, as_json: bool
 ) -> int:
     async with answering(url, Question(own_account(), wanted), source) as (daemon, name):
         match = await find_run(daemon, name, source)
         job_id = match.job_id or (await daemon.get(RunView, match.page)).current_job_id
-        path = page_path(match.source, job_id)
-        job = await daemon.get(JobView, path)
-        if follow:
-            job = await _follow(daemon, path, job)
+        ask = partial(daemon.get, JobView, page_path(match.source, job_id))
+        job, code = await follow(ask, _exit_code) if follows else (await ask(), 0)
         run = await daemon.get(RunView, run_path(job.source, job.run_id))
         current = job
         if run.current_job_id != job_id and not run.side_by_side:
@@ -63,37 +56,16 @@ async def explain(
         print_json({**asdict(job), "run": run})
     else:
         print(*story(job, current, run, daemon), sep="\n")
-    return _exit_code(job) if follow else 0
+    return code
 
 
-def _exit_code(job: JobView) -> int:
-    # A failure needs attention only for a day, but it stays a failure.
-    trouble = job.state if job.state in ("failed", "cancelled") else job.attention
-    trouble = "failed" if job.failure and job.final else trouble
-    return EXIT_CODES.get("missing" if job.missing else trouble or "", 0)
-
-
-def _reason(job: JobView) -> str | None:
-    return job.diagnosis.reason if job.diagnosis else None
-
-
-async def _follow(daemon: Api, path: str, job: JobView) -> JobView:
-    """Wait until the job is over, stuck, idle or lost. Each change goes to standard error."""
-    told, heard_at = None, time.monotonic()
-    while not (job.final or _exit_code(job)):
-        news = (job.state, _reason(job), job.stale)
-        if news != told:
-            stale = " (its source is not being read)" if job.stale else ""
-            reason = f": {news[1]}" if news[1] else ""
-            print(f"{clock(job.now)}  {job.headline}{reason}{stale}", file=sys.stderr)
-            told = news
-        await asyncio.sleep(_FOLLOW_SECONDS)
-        try:
-            job, heard_at = await daemon.get(JobView, path), time.monotonic()
-        except NoDaemonError:
-            if time.monotonic() - heard_at > _PATIENCE_SECONDS:
-                raise
-    return job
+def _exit_code(job: JobView) -> int | None:
+    """Give one if the job is over, stuck, idle or lost."""
+    if job.missing:
+        return EXIT_CODES["missing"]
+    if job.final:
+        return EXIT_CODES.get("failed" if job.failure else job.state, 0)
+    return EXIT_CODES.get(job.attention or "")
 
 
 def story(job: JobView, current: JobView, run: RunView, daemon: Api) -> Iterator[str]:
@@ -124,7 +96,7 @@ def story(job: JobView, current: JobView, run: RunView, daemon: Api) -> Iterator
 
     yield f"\n{'All of them together: ' * bool(counts)}{run.summary}"
     for name, time_spent, share in budget_rows(run.time_budget):
-        yield f"  {name.replace('_', ' '):<13}{time_spent:>7}{share:>6}"
+        yield f"  {words(name):<13}{time_spent:>7}{share:>6}"
     if len(attempts) > 1:
         yield from _attempts(attempts)
     yield from _timeline(job, with_restarts=len(job.attempts) >= len(attempts))
@@ -163,11 +135,11 @@ def _run_standing(job: JobView, current: JobView, run: RunView) -> Iterator[str]
 
 
 def _noun(job: JobView) -> str:
-    return "job" if job.kind == "job" else f"{job.kind.replace('_', ' ')} job"
+    return "job" if job.kind == "job" else f"{words(job.kind)} job"
 
 
 def _standing(job: JobView) -> Iterator[str]:
-    reason = _reason(job)
+    reason = job.diagnosis.reason if job.diagnosis else None
     yield job.headline + (
         f". Reason: {reason_words(reason).removeprefix('reason ')}." if reason else "."
     )

@@ -74,7 +74,7 @@ def jobs(
         "cause": cause or "",
         "node": node or "",
     }
-    with one_line_errors(), one_line_errors(AskError, code=1):
+    with one_line_errors(AskError):
         run_async(show_jobs(url, filters, limit, as_json))
 
 
@@ -108,8 +108,8 @@ def why(
     """
     from traintrace.ask.why import explain
 
-    with one_line_errors(), one_line_errors(AskError, code=1):
-        raise typer.Exit(run_async(explain(url, name, source, follow=follow, as_json=as_json)))
+    with one_line_errors(AskError):
+        raise typer.Exit(run_async(explain(url, name, source, follows=follow, as_json=as_json)))
 
 
 def wait(
@@ -146,7 +146,7 @@ def wait(
     if not name:  # as from a variable that was never set
         raise typer.BadParameter("the name is empty")
 
-    with one_line_errors(), one_line_errors(AskError, code=1):
+    with one_line_errors(AskError):
         followed = waiting.wait(
             url, name, source, until, restart_within=restart_within, as_json=as_json, notify=notify
         )

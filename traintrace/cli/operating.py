@@ -1,6 +1,7 @@
 """The commands that set a daemon up and run it."""
 
 import os
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,14 +25,18 @@ from traintrace.cli.options import (
 from traintrace.logs import start_logging
 
 if TYPE_CHECKING:
-    from traintrace.config import Config, Flags
+    from traintrace.config import Config
 
 
-def _load(path: Path | None, flags: "Flags") -> "Config":
+def _load(path: Path | None, context: typer.Context) -> "Config":
+    """Each of the command's options that `Flags` has a field for is one of the flags."""
     from agent.collect.plugin.settings import SettingsError
-    from traintrace.config import load_config
+    from traintrace.config import Flags, load_config
 
-    config = load_config(path, flags)
+    given = {field.name: context.params.get(field.name) for field in fields(Flags)}
+    config = load_config(
+        path, Flags(**{name: each for name, each in given.items() if each is not None})
+    )
     if not config.source_settings:
         raise SettingsError(
             "nothing to follow: give --watch, --slurm, --csctl, --cortex-config or --config"
@@ -40,6 +45,7 @@ def _load(path: Path | None, flags: "Flags") -> "Config":
 
 
 def run(
+    context: typer.Context,
     config: ConfigFile = None,
     watch: Watch = None,
     slurm: Slurm = False,
@@ -52,7 +58,8 @@ def run(
     state_dir: StateDir = None,
     otlp_endpoint: OtlpEndpoint = None,
     interval: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How often to poll. [default: 30s]")
+        str | None,
+        typer.Option(metavar="DURATION", help="How often to poll. [default: 30s, or 1m on Slurm]"),
     ] = None,
 ) -> None:
     """Run the daemon. SIGHUP reloads its config and credentials.
@@ -63,30 +70,17 @@ def run(
       traintrace run --slurm --mine --notify
       traintrace run --config /etc/traintrace/config.toml
     """
-    from traintrace.config import Flags
     from traintrace.daemon.listening import StartError
     from traintrace.daemon.main import run_daemon
 
-    flags = Flags(
-        watch=watch or (),
-        slurm=slurm,
-        mine=mine,
-        notify=notify,
-        csctl=csctl,
-        cortex_config=cortex_config,
-        cortex_connection=cortex_connection,
-        listen=listen,
-        state_dir=state_dir,
-        otlp_endpoint=otlp_endpoint,
-        interval=interval,
-    )
-    with one_line_errors(), one_line_errors(StartError, code=1):
-        loaded = _load(config, flags)
+    with one_line_errors(StartError):
+        loaded = _load(config, context)
         start_logging(daemon=True)
-        run_daemon(loaded, lambda: _load(config, flags))
+        run_daemon(loaded, lambda: _load(config, context))
 
 
 def check(
+    context: typer.Context,
     config: ConfigFile = None,
     watch: Watch = None,
     slurm: Slurm = False,
@@ -110,24 +104,12 @@ def check(
       traintrace check --watch ~/runs --csctl csctl
     """
     from traintrace.check import run_check
-    from traintrace.config import Flags, credentials_beside
+    from traintrace.config import credentials_beside
 
     if config and not os.environ.get("CREDENTIALS_DIRECTORY"):  # only systemd sets it
         os.environ["CREDENTIALS_DIRECTORY"] = str(credentials_beside(config))
-    flags = Flags(
-        watch=watch or (),
-        slurm=slurm,
-        mine=mine,
-        notify=notify,
-        csctl=csctl,
-        cortex_config=cortex_config,
-        cortex_connection=cortex_connection,
-        listen=listen,
-        state_dir=state_dir,
-        otlp_endpoint=otlp_endpoint,
-    )
     with one_line_errors():
-        raise typer.Exit(run_async(run_check(_load(config, flags), send_test=send_test)))
+        raise typer.Exit(run_async(run_check(_load(config, context), send_test=send_test)))
 
 
 def assets(
@@ -150,7 +132,7 @@ def assets(
     from traintrace.assets import WriteError, render_assets, write_assets
     from traintrace.config import load_settings
 
-    with one_line_errors(), one_line_errors(WriteError, code=1):
+    with one_line_errors(WriteError):
         rendered = render_assets(load_settings(config, locate_credentials=False), setuid=setuid)
         print(*write_assets(directory, rendered), sep="\n")
 

@@ -77,14 +77,14 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
 
 
 @contextmanager
-def one_line_errors(error_type: type[Exception] | None = None, code: int = 2) -> Iterator[None]:
-    """With no type, it is the settings that are at fault."""
+def one_line_errors(*failures: type[Exception]) -> Iterator[None]:
+    """Exit with 2 for a fault in the settings, and with 1 for any of `failures`."""
     from agent.collect.plugin.settings import SettingsError
 
-    caught = error_type or SettingsError
+    caught: tuple[type[Exception], ...] = (SettingsError, *failures)
     try:
         yield
     except caught as error:
         start_logging(daemon=False)
         log.error("%s", error)
-        raise typer.Exit(code) from error
+        raise typer.Exit(1 if isinstance(error, failures) else 2) from error

@@ -79,7 +79,7 @@ def report(
 
     parameters = {"since": since, "until": until, "by": ",".join(by or ()), "tz": tz}
     parameters |= {"user": user, "team": team, "sort": sort}
-    with one_line_errors(), one_line_errors(AskError, code=1):
+    with one_line_errors(AskError):
         raise typer.Exit(run_report(paths or (), parameters, format_, url, config))
 
 
@@ -103,5 +103,5 @@ def backtest(
     """
     from traintrace.backtest import run_backtest
 
-    with one_line_errors(), one_line_errors(AskError, code=1):
+    with one_line_errors(AskError):
         raise typer.Exit(run_backtest(paths or (), format_, url, config))

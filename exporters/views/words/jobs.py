@@ -13,6 +13,8 @@ from agent.model.states import FailureReason, PendingReason, State
 from agent.model.values import brief_duration, counted, first_few
 from agent.tracking.queues.forecasts import takes_a_turn
 from agent.tracking.state import SourceState
+from exporters.views.schema import FailureEntry
+from exporters.views.words.formats import name_of
 
 Names = Mapping[str, str]  # of jobs, by id
 NO_NAMES: Names = MappingProxyType({})
@@ -20,7 +22,7 @@ NO_NAMES: Names = MappingProxyType({})
 TOO_WIDE = "Its start is too uncertain to plan by: the likely range is more than a week wide."
 
 # Where the root cause is not known.
-AFTER_FAILURE = {
+AFTER_FAILURE: dict[str, str] = {
     FailureReason.OUT_OF_MEMORY: "Lower the batch size or ask for more memory, and try again.",
     FailureReason.HARDWARE: "Tell the operator which node failed, and resume from a checkpoint.",
     FailureReason.STALLED: "Check that the input pipeline delivers, then resume from a checkpoint.",
@@ -52,6 +54,12 @@ def headline(job: Job, now: float) -> str:
     return f"{words}, and saving a checkpoint" if saving else words
 
 
+def blocker_names(diagnosis: Diagnosis | None, state: SourceState) -> Names:
+    blockers = filter(None, map(state.jobs.get, diagnosis.blocked_by if diagnosis else ()))
+    names = ((other.job_id, name_of(other.facts)) for other in blockers)
+    return {id_: name for id_, name in names if name and name != id_}
+
+
 def wait_evidence(
     diagnosis: Diagnosis, names: Names = NO_NAMES, *, name_blockers: bool = True
 ) -> str:
@@ -71,18 +79,22 @@ def wait_evidence(
     return " ".join(filter(None, sentences))
 
 
+def failure_advice(failure: Failure | FailureEntry) -> str:
+    cause = RootCause(failure.root_cause or RootCause.UNKNOWN)
+    by_reason = AFTER_FAILURE.get(failure.reason) if cause is RootCause.UNKNOWN else None
+    return by_reason or cause.about.advice
+
+
 def next_step(job: Job) -> str | None:
     if job.diagnosis:
         return job.diagnosis.advice
     if job.superseded_by:
         return None
     if job.has_failed:
-        failure = job.failure or Failure()
-        cause = failure.root_cause or RootCause.UNKNOWN
-        by_reason = AFTER_FAILURE.get(failure.reason) if cause is RootCause.UNKNOWN else None
-        return by_reason or cause.about.advice
+        return failure_advice(job.failure or Failure())
     if (condition := job.gravest_condition) and (advice := condition.name.about.advice):
-        return f"It holds accelerators. {advice}" if job.facts.accelerators else advice
+        blocks = job.facts.accelerators and job.attention in ("stuck", "idle")
+        return f"It holds accelerators. {advice}" if blocks else advice
     if job.state is State.UNKNOWN and not job.missing and not job.confirmed:
         return (
             "Only its files tell of it, and they have gone quiet. Polling the platform would tell."
@@ -168,7 +180,9 @@ def _forecast_words(job: Job, forecast: Forecast, now: float) -> str:
 
 def _why_none(job: Job) -> str:
     if takes_a_turn(job):
-        return f"There is no forecast yet: that takes {FEWEST_WAITS} earlier waits to go by."
+        return (
+            f"There is no forecast yet: that takes a daemon that knows {FEWEST_WAITS} past waits."
+        )
     reasons = [known.reason for known in (job.diagnosis, job.last_known_reason) if known]
     if PendingReason.INTENDED in reasons:
         return "There is no forecast while its wait is intended."

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from agent.model.conditions import ConditionName
 from agent.model.events import EVENT_KINDS, FAILED, FINISHED, STARTED, JobEvent
+from agent.model.observations import Failure
 from agent.model.states import State
 from agent.model.values import brief_duration, counted, text
 from agent.snapshot import JobReader
@@ -19,8 +20,17 @@ from exporters.views.jobs import job_document
 from exporters.views.links import page_path, run_path
 from exporters.views.runs import run_document
 from exporters.views.search import find_run
-from exporters.views.words.formats import clock
-from exporters.views.words.jobs import deadline_note, next_step, start_outlook, wait_evidence
+from exporters.views.words.formats import clock, words
+from exporters.views.words.jobs import (
+    NO_NAMES,
+    Names,
+    blocker_names,
+    deadline_note,
+    failure_advice,
+    next_step,
+    start_outlook,
+    wait_evidence,
+)
 from exporters.views.words.record import failure_words
 from exporters.views.words.runs import checkpoint_sentence, finish_sentence, sweep_sentences
 
@@ -46,15 +56,18 @@ class Message:
         return Message(self.title, self.body.rpartition("\n")[2], self.tone)
 
 
-def plain(words: str, limit: int = _LONGEST_NAME) -> str:
+def plain(said: str, limit: int = _LONGEST_NAME) -> str:
     """Make someone else's words one line that can ping nobody and link to nothing."""
-    line = text(words, limit + 1) or ""
+    line = text(said, limit + 1) or ""
     line = f"{line[:limit]}…" if len(line) > limit else line
     return _BREAK_AFTER.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", line.translate(_LOOKALIKES))
 
 
-def message_of(event: JobEvent, base_url: str | None, postscript: str | None = None) -> Message:
+def message_of(event: JobEvent, base_url: str | None, reader: JobReader | None = None) -> Message:
     """`base_url` is that of the pages, if a browser can reach them."""
+    names, postscript = NO_NAMES, None
+    if reader and (state := reader.snapshot.sources.get(event.source)):
+        names, postscript = blocker_names(event.diagnosis, state), _postscript(event, reader)
     about = [
         f"{'Sweep' if event.tasks else 'Compile job' if event.compile else 'Job'} "
         + plain(event.job_id),
@@ -69,7 +82,7 @@ def message_of(event: JobEvent, base_url: str | None, postscript: str | None = N
         ", ".join(each for each in about if each),
         f"It {_happened(event)}{_span(event)}, at {clock(event.at)} UTC.",
         exited_well and "Its script exited with 0.",
-        not (event.tasks and postscript) and _cause(event),
+        not (event.tasks and postscript) and _cause(event, _LONGEST_CAUSE, names),
         only_compiled and "No job has followed it, so its run seems to be over.",
         event.diagnosis and f"What to do: {event.diagnosis.advice}",
         postscript,
@@ -80,7 +93,7 @@ def message_of(event: JobEvent, base_url: str | None, postscript: str | None = N
     return Message(title, "\n".join(each for each in lines if each), _tone(event))
 
 
-def postscript_of(event: JobEvent, reader: JobReader) -> str | None:
+def _postscript(event: JobEvent, reader: JobReader) -> str | None:
     """Say what is known by now, which may be more than when the event happened."""
     job = reader.job(event.source, event.job_id)
     if job and event.condition and event.state is State.PENDING:
@@ -88,7 +101,8 @@ def postscript_of(event: JobEvent, reader: JobReader) -> str | None:
         named = Blockers(state).named_in(job).diagnosis
         whom = None
         if named and named != job.diagnosis:  # the event has the platform's own words already
-            whom = plain(wait_evidence(replace(named, words=None)), _LONGEST_CAUSE)
+            evidence = wait_evidence(replace(named, words=None), blocker_names(named, state))
+            whom = plain(evidence, _LONGEST_CAUSE)
         return "\n".join(
             filter(None, [whom, deadline_note(job, now), start_outlook(job, state, now)])
         )
@@ -108,15 +122,15 @@ def postscript_of(event: JobEvent, reader: JobReader) -> str | None:
         lines.append(f"Its run has since gone on, in job {plain(job.superseded_by)}.")
     elif job and job.chain.next_job_id:
         lines.append(f"Job {plain(job.chain.next_job_id)} is chained after it.")
-    elif job and event.kind == FAILED:
-        lines.append(f"What to do: {next_step(job)}")
+    elif event.kind == FAILED:  # the job itself may have been requeued since
+        lines.append(f"What to do: {failure_advice(event.failure or Failure())}")
     return "\n".join([*filter(None, lines), f"Its run: {document.summary}"])
 
 
 def digest_of(events: Sequence[JobEvent], base_url: str | None, longest: int) -> Message:
     """List the gravest first, as many as the receiver has room for."""
     ranked = sorted(events, key=lambda event: (_GRAVITY[event.kind], event.at, event.job_id))
-    kinds = Counter(event.kind.replace("_", " ") for event in ranked)
+    kinds = Counter(words(event.kind) for event in ranked)
     jobs = counted(len({(event.source, event.job_id) for event in events}), "job")
     title = f"{jobs}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
     first, last = (clock(edge(event.at for event in events)) for edge in (min, max))
@@ -166,10 +180,10 @@ def _span(event: JobEvent) -> str:
     return "" if event.seconds is None else f" {lasted} {brief_duration(event.seconds)}"
 
 
-def _cause(event: JobEvent, limit: int = _LONGEST_CAUSE) -> str | None:
+def _cause(event: JobEvent, limit: int, names: Names = NO_NAMES) -> str | None:
     if event.diagnosis:
-        reason = event.diagnosis.reason.replace("_", " ")
-        return f"Reason: {reason}. {plain(wait_evidence(event.diagnosis), limit)}"
+        evidence = plain(wait_evidence(event.diagnosis, names), limit)
+        return f"Reason: {words(event.diagnosis.reason)}. {evidence}"
     if failure := event.failure:
         said, node = failure.message, failure.node
         quoted = replace(failure, message=said and plain(said, limit), node=node and plain(node))

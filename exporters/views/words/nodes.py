@@ -12,7 +12,7 @@ def node_evidence(node: SuspectNode) -> str:
         causes = ", ".join(f"{count} {cause}" for cause, count in node.causes.items())
         sentences.append(
             f"{sum(node.causes.values())} of its last {node.attempts} jobs failed, for "
-            f"{node.users} people ({causes})."
+            f"{node.users} people. Causes: {causes}."
         )
     if node.attempts_elsewhere:
         share = node.failed_elsewhere / node.attempts_elsewhere

@@ -98,6 +98,14 @@ def cause_of(job: ListedJob) -> str:
     return failure_words(failure)
 
 
+def cause_word(job: ListedJob) -> str | None:
+    """Give the same as one word, for a table: the root cause if it is known, or else the reason."""
+    if job.failure and job.failure.root_cause != RootCause.UNKNOWN:
+        return job.failure.root_cause
+    known = job.failure or job.diagnosis
+    return known.reason if known else None
+
+
 def blocker_words(job: BlockingJob, now: float) -> list[str]:
     """Say whose a job in the way is, whether it is working, and how long it has left."""
     about = [name_of(job), tasks_words(job), job.user, job.headline.lower()]
@@ -112,7 +120,7 @@ def blocker_words(job: BlockingJob, now: float) -> list[str]:
 
 def failure_words(failure: FailureEntry | Failure) -> str:
     """Say what kind of failure it was, quote its line, and say where it happened."""
-    cause = RootCause[(failure.root_cause or RootCause.UNKNOWN).upper()]
+    cause = RootCause(failure.root_cause or RootCause.UNKNOWN)
     title, said = cause.about.title, failure.message or failure.exception
     if cause is RootCause.UNKNOWN and failure.reason != "unknown":
         title = words(failure.reason).capitalize()

@@ -60,11 +60,12 @@ def budget_sentence(budget: Budget, attempts: Sequence[RunAttemptEntry]) -> str:
     whole, trained = sum(budget.values()), budget[Category.TRAINING]
     if not whole:
         return "There are no times from which to make a budget."
+    has_steps = any(each.last_step for each in attempts)  # even if none of them could be timed
     if trained:
         lead = f"{share(trained, whole)} trained"
     elif budget[Category.LOST]:
         lead = "no training was kept"
-    elif budget[Category.UNACCOUNTED] >= _WORTH_A_CLAUSE * whole:
+    elif has_steps or budget[Category.UNACCOUNTED] >= _WORTH_A_CLAUSE * whole:
         lead = "the share that trained is not known"
     else:
         lead = "none was seen to train"
@@ -172,10 +173,7 @@ def finish_sentence(run: RunDocument | JobDocument, now: float) -> str | None:
     if not run.active:
         return None
     if (at := run.estimated_end_at) is None:
-        started = run.state not in ("pending", "preparing")
-        return (
-            f"There is no estimate of its finish {'in its logs' if started else 'until it runs'}."
-        )
+        return "There is no estimate of its finish." if run.state == "running" else None
     if (left := at - now) < 0:
         return (
             f"At its pace it would have finished by {clock(at)} UTC, {brief_duration(-left)} ago."

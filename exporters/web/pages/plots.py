@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from agent.model.values import number
 from exporters.views.schema import PointEntry
 from exporters.views.words.formats import clock, figure
 from exporters.web.pages.timeline import Tick, time_ticks
-
-Point = TypeVar("Point", bound=PointEntry)
 
 _MAX_TICKS = 4
 _LOG_SCALE_RATIO = 30  # beyond this, one spike would flatten the rest of the line
@@ -22,6 +20,7 @@ class Mark(NamedTuple):
     y: float  # from the top; a value that is not finite is at the very top
     finite: bool
     label: str
+    attempt: int  # of the run, on a run's page
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,20 +36,24 @@ class Plot:
 
     @property
     def lines(self) -> list[str]:
-        """Give SVG points. A lone point is a line of no length, which a round cap makes a dot."""
-        runs = (list(run) for finite, run in groupby(self.marks, lambda m: m.finite) if finite)
+        """Give SVG points, broken between attempts and where the value is not finite.
+
+        A lone point is a line of no length, which a round cap makes a dot.
+        """
+        pieces = groupby(self.marks, lambda mark: (mark.finite, mark.attempt))
+        runs = (list(run) for (finite, _), run in pieces if finite)
         return [" ".join(f"{m.x},{m.y}" for m in (*run, run[-1])) for run in runs]
 
 
-def by_sub_job(title: str, points: Sequence[Point]) -> list[tuple[str, list[Point]]]:
-    """Give each sub-job's points under a title of its own, since their losses are unrelated."""
-    series: dict[str, list[Point]] = {}
+def loss_plots(points: Sequence[PointEntry]) -> list[Plot | None]:
+    """Give a plot for each sub-job, since their losses are unrelated."""
+    series: dict[str, list[PointEntry]] = {}
     for point in points:
         series.setdefault(point.sub_job_id or "", []).append(point)
-    return [
-        (f"{title} of {id_.partition(':')[2] or id_}" if id_ and len(series) > 1 else title, own)
-        for id_, own in sorted(series.items())
-    ]
+    named = {
+        id_: f"Loss of {id_.partition(':')[2] or id_}" for id_ in series if id_ and len(series) > 1
+    }
+    return [plot_of(named.get(id_, "Loss"), own, "loss") for id_, own in sorted(series.items())]
 
 
 def plot_of(
@@ -72,14 +75,17 @@ def plot_of(
         y_of, y_ticks = _log_axis(low, high)
     else:
         y_of, y_ticks = _linear_axis(min(0.0, low) if from_zero else low, high)
+    attempts = [getattr(point, "attempt", 0) for point in stated]
     marks = [
         Mark(
             round(x, 2),
             0.0 if value is None else round(y_of(value), 2),
             value is not None,
-            f"{figure(getattr(point, name))} at {_place(point)}",
+            f"{figure(getattr(point, name))} at {_place(point)}"
+            + f", attempt {attempt + 1}" * bool(attempts[-1]),
+            attempt,
         )
-        for x, value, point in zip(xs, values, stated, strict=True)
+        for x, value, point, attempt in zip(xs, values, stated, attempts, strict=True)
     ]
     caption = (
         f"first {figure(getattr(stated[0], name))}, lowest {figure(low)}, highest {figure(high)}"

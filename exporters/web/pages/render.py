@@ -3,8 +3,8 @@
 import math
 import re
 import time
-
-import jinja2
+from functools import cache
+from typing import TYPE_CHECKING
 
 from agent import VERSION
 from agent.collect.plugin.readings import web_link
@@ -21,6 +21,7 @@ from exporters.views.words.record import (
     attempt_words,
     blocker_words,
     cause_of,
+    cause_word,
     events_of,
     last_line_of,
     outcome_word,
@@ -31,12 +32,14 @@ from exporters.views.words.record import (
     tasks_words,
 )
 from exporters.views.words.runs import checkpoint_sentence, finish_sentence
-from exporters.web.pages.plots import by_sub_job, plot_of
+from exporters.web.pages.plots import loss_plots, plot_of
 from exporters.web.pages.timeline import timeline_of
 
+if TYPE_CHECKING:
+    import jinja2
 
-@jinja2.pass_context
-def _ago(context: jinja2.runtime.Context, at: float) -> str:
+
+def _ago(context: "jinja2.runtime.Context", at: float) -> str:
     seconds = context["now"] - at
     return f"{brief_duration(seconds)} ago" if seconds > -1 else f"in {brief_duration(-seconds)}"
 
@@ -49,30 +52,21 @@ def _run_query(job: ListedJob, **others: str) -> str:
 
 
 def _runbook_section(job: ListedJob) -> str | None:
-    alerts = (
-        ConditionName[each.condition.upper()].about.alert for each in job.conditions if each.holds
-    )
+    alerts = (ConditionName(each.condition).about.alert for each in job.conditions if each.holds)
     return (next(alerts, None) or "").lower() or None
 
 
-environment = jinja2.Environment(
-    loader=jinja2.PackageLoader("exporters.web"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-environment.globals |= {
+_GLOBALS = {
     "version": VERSION,
     "page_path": page_path,
     "run_path": run_path,
     "run_query": _run_query,
     "listing_query": Query().encoded,
 }
-environment.filters |= {
-    "ago": _ago,
+_FILTERS = {
     "counted": counted,
     "cause": cause_of,
+    "cause_word": cause_word,
     "attempt_words": attempt_words,
     "folded": folded,
     "name": formats.name_of,
@@ -96,12 +90,33 @@ environment.filters |= {
 }
 
 
+@cache
+def _environment() -> "jinja2.Environment":
+    import jinja2  # it is a tenth of the daemon's start-up time
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("exporters.web"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= _GLOBALS
+    environment.filters |= {**_FILTERS, "ago": jinja2.pass_context(_ago)}
+    return environment
+
+
+def render(template: str, root: str = "./", **values: object) -> str:
+    """`root` leads from the page to the overview."""
+    return _environment().get_template(template).render(values, root=root)
+
+
 def overview_page(
     status: Status, listing: JobList, query: Query, check_command: str | None = None
 ) -> str:
     last_page = max(0, listing.total - 1) // query.limit * query.limit
-    return environment.get_template("overview.html").render(
-        root="./",
+    return render(
+        "overview.html",
         now=status.now,
         status=status,
         listing=listing,
@@ -116,7 +131,7 @@ def overview_page(
 
 def job_page(job: JobView) -> str:
     plots = [
-        *(plot_of(*series, "loss") for series in by_sub_job("Loss", job.training)),
+        *loss_plots(job.training),
         plot_of("Samples per second", job.training, "samples_per_second", from_zero=True),
         plot_of("Evaluation loss", job.evaluation, "loss"),
     ]
@@ -128,7 +143,8 @@ def job_page(job: JobView) -> str:
             (stretch.attempt, "pending" if paused else stretch.name), []
         )
         lengths.append(stretch.length + " suspended" * paused)
-    return environment.get_template("job.html").render(
+    return render(
+        "job.html",
         root="../../",
         now=job.now,
         job=job,
@@ -153,5 +169,6 @@ def job_page(job: JobView) -> str:
 
 
 def problem_page(root: str, title: str, explanation: str) -> str:
-    template = environment.get_template("problem.html")
-    return template.render(root=root, now=Time(time.time()), title=title, explanation=explanation)
+    return render(
+        "problem.html", root=root, now=Time(time.time()), title=title, explanation=explanation
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
-from exporters.web.pages.render import environment
+from exporters.web.pages.render import render
 
 
 def _section() -> str:
@@ -34,7 +34,8 @@ def runbook_page(*, standalone: bool) -> str:
             token.attrSet("id", following.content.lower())
             alerts.append(following.content)
     style = files("exporters.web") / "static" / "runbook.css"
-    return environment.get_template("runbook.html").render(
+    return render(
+        "runbook.html",
         alerts=alerts,
         sections=markdown.renderer.render(tokens, markdown.options, {}),
         style=style.read_text(encoding="utf-8") if standalone else None,

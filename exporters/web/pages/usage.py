@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping
 from datetime import datetime, timedelta, tzinfo
-from typing import Any
 from urllib.parse import urlencode
 
 from agent.model.causes import RootCause
@@ -17,6 +16,7 @@ from exporters.views.usage.coverage import Coverage
 from exporters.views.usage.document import make_report
 from exporters.views.usage.request import KEYS, ReportSettings, Request
 from exporters.views.usage.schema import FIGURES, Attempts, Report, Row
+from exporters.web.pages.render import render
 from exporters.web.pages.usage_charts import charts_of, unit_for
 
 _DEFAULT_DAYS = 30
@@ -81,9 +81,9 @@ def usage_page(reader: JobReader, parameters: Mapping[str, str], settings: Repor
         "Everything": query(since="", until=""),
     }
     has_all_hours = not any(map(cells.lacks_hours, document["totals"]))
-    return _render(
+    return render(
         "usage.html",
-        reader.now,
+        now=Time(reader.now),
         report=document,
         complete=document["coverage"]["whole"] and has_all_hours,
         form=_form(parameters)
@@ -113,9 +113,9 @@ def usage_page(reader: JobReader, parameters: Mapping[str, str], settings: Repor
 
 def refused_page(parameters: Mapping[str, str], problem: str) -> str:
     """Give the form as it was filled in, so that the reader can mend the one field."""
-    return _render(
+    return render(
         "usage.html",
-        time.time(),
+        now=Time(time.time()),
         report=None,
         problem=problem,
         form=_form(parameters),
@@ -128,13 +128,13 @@ def refused_page(parameters: Mapping[str, str], problem: str) -> str:
 def attempts_page(listing: Attempts, parameters: Mapping[str, str]) -> str:
     zone, is_wait = zone_named(listing["tz"]), listing["figure"] == "wait"
     column = next(name for name, figure in _FIGURE_OF.items() if figure == listing["figure"])
-    return _render(
+    return render(
         "attempts.html",
-        _moment(listing["now"]),
+        now=Time(_moment(listing["now"])),
         listing=listing,
         heading="Wait" if is_wait else cells.HEADINGS[column],
         amount=lambda hours: cells.shown(column, hours and hours * (3600 if is_wait else 1)),
-        about=lambda cause: RootCause[cause.upper()].about,
+        about=lambda cause: RootCause(cause).about,
         local=lambda text: _local(text, zone),
         query=lambda **changes: urlencode({**parameters, **changes}),
     )
@@ -171,9 +171,3 @@ def _moment(text: str) -> float:
 
 def _local(text: str, zone: tzinfo) -> str:
     return local_time(_moment(text), zone)
-
-
-def _render(template: str, now: float, **values: Any) -> str:
-    from exporters.web.pages.render import environment  # the template engine is slow to import
-
-    return environment.get_template(template).render(root="./", now=Time(now), **values)

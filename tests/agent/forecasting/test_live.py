@@ -125,7 +125,7 @@ def test_with_too_little_evidence_only_the_platforms_estimate_is_shown(tmp_path)
 
     assert queue.view("j")["forecast"] is None
     assert queue.view("j")["start_outlook"] == (
-        "There is no forecast yet: that takes 10 earlier waits to go by. "
+        "There is no forecast yet: that takes a daemon that knows 10 past waits. "
         "The platform's own estimate is in 58m."
     )
     assert "estimated_start" not in queue.scrape_text()

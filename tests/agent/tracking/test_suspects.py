@@ -42,8 +42,8 @@ def test_a_node_that_kills_six_jobs_of_six_is_suspect_until_jobs_end_well_on_it(
 
     (node,) = find_suspects(cluster.endings)
     assert node_evidence(node) == (
-        "6 of its last 6 jobs failed, for 3 people (6 unknown). On other nodes, 25% of jobs failed"
-        " this week. See 53, 52, 51, 50, 49."
+        "6 of its last 6 jobs failed, for 3 people. Causes: 6 unknown. On other nodes, 25% of jobs "
+        "failed this week. See 53, 52, 51, 50, 49."
     )
     cluster.end("ada", "bad")
     assert cluster.suspects(known={"bad"}) == ["bad"]

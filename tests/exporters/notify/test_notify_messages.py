@@ -51,13 +51,12 @@ def assert_inert(text):
 
 
 def test_a_message_says_who_what_why_and_where():
-    message = message_of(FAILED, BASE_URL, "Its run: Of 2h, 50% trained.")
+    message = message_of(FAILED, BASE_URL)
     assert message.title == "llama failed"
     assert message.body.splitlines() == [
         "Job wsjob-a, named llama, of ada, on cerebras, attempt 2",
         "It failed after running for 1h1m, at 2027-01-15 08:00:00 UTC.",
         "Cause: Out of memory: The worker died (exit code 137)",
-        "Its run: Of 2h, 50% trained.",
         "https://agent.example/tt/jobs/cerebras/wsjob-a",
     ]
 

@@ -6,7 +6,7 @@ from agent.collect.runner.health import Health
 from exporters.prometheus.scrape import Scraper
 from exporters.views.query import Query
 from exporters.views.redaction import redacted
-from exporters.views.words.messages import digest_of, message_of, postscript_of
+from exporters.views.words.messages import digest_of, message_of
 from exporters.web.pages.render import job_page, overview_page
 from tests.support import scenes
 from tests.support.pages import views
@@ -29,7 +29,7 @@ def outputs(rig, *, hide):
         "run pages": [page_of(rig, run["run_id"], hide=hide) for run in runs],
         "overview": overview_page(api.status().typed, api.jobs(Query()).typed, Query()),
         "metrics": scraper.scrape(rig.engine.snapshot, Health(), rig.now),
-        "messages": [message_of(each, None, postscript_of(each, api.reader)) for each in events],
+        "messages": [message_of(each, None, api.reader) for each in events],
         "digest": digest_of(events, None, 10**6),
         "spans": list(map(shown, rig.spans())),
     }

@@ -6,7 +6,7 @@ import pytest
 
 from agent.collect.runner.polling import context_of
 from agent.model.events import EVENT_KINDS, Subscription
-from exporters.views.words.messages import message_of, postscript_of
+from exporters.views.words.messages import message_of
 from exporters.web.pages.render import job_page
 from tests.support.job_output import bar, traceback, trainer
 from tests.support.pages import views
@@ -56,7 +56,7 @@ class Cluster:
     def messages(self):
         waiting, _ = self.rig.engine.waiting_notifications("r", self.rig.now)
         reader = views(self.rig).reader
-        return [message_of(e, None, postscript_of(e, reader)) for e in waiting.values()]
+        return [message_of(e, None, reader) for e in waiting.values()]
 
 
 @pytest.fixture
@@ -303,3 +303,40 @@ async def test_a_fresh_start_whose_bar_is_believed_late_resumes_nothing(cluster)
         await cluster.train(job, [], "FAILED")
 
     assert cluster.rig.jobs[jobs[1].id].run_id == jobs[1].id
+
+
+async def test_the_news_of_a_failure_keeps_its_advice_after_a_requeue(cluster):
+    job = cluster.submit()
+    await cluster.train(job, [10, 20], "NODE_FAIL")
+    cluster.rig.wait(900)
+    await cluster.rig.poll("jobs", "files")
+    cluster.slurm.requeue(job, "NODE_FAIL", cluster.rig.now)
+    await cluster.train(job, [30])
+
+    (failed,) = (each for each in cluster.messages() if each.title == "long failed")
+    assert "What to do: Tell the operator which node failed" in failed.body
+
+
+async def test_a_message_names_the_jobs_in_the_way(cluster):
+    first = cluster.submit("prepare")
+    cluster.submit(dependency=f"afterok:{first.id}(failed)").reason = "DependencyNeverSatisfied"
+    await cluster.train(first, [10])
+    cluster.rig.wait(900)
+    await cluster.rig.poll("jobs", "files")
+
+    (stuck,) = (each for each in cluster.messages() if "stuck" in each.title)
+    assert f"prepare ({first.id})" in stuck.body
+
+
+async def test_a_job_whose_steps_could_not_be_timed_is_not_said_to_have_had_none(cluster):
+    job = cluster.submit()
+    cluster.slurm.start(job, cluster.rig.now)
+    await cluster.rig.poll("jobs", "files")
+    cluster.rig.wait(8)
+    cluster.slurm.output_of(job).write_text("step 1/9 loss 2.0\nstep 2/9 loss 1.9\n")
+    cluster.slurm.finish(job, "COMPLETED", cluster.rig.now)
+    await cluster.rig.poll("jobs", "files")
+
+    run = cluster.run_of(job)
+    assert (run["step"], run["time_budget"]["training"]) == (2, 0)
+    assert "the share that trained is not known" in run["summary"]
