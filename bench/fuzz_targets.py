@@ -14,8 +14,9 @@ from msgspec import msgpack
 
 from agent.collect.plugin.collectors import FormatError, PollContext, PollError
 from agent.collect.plugin.settings import StuckAfter
-from agent.joblog.output import JobOutput, Look, OutputState
+from agent.joblog.output import JobOutput
 from agent.joblog.patterns import Patterns
+from agent.joblog.state import Look, OutputState
 from agent.joblog.stream import Stream, StreamState
 from agent.model.inventory import Inventory
 from agent.model.observations import Batch, JobFacts

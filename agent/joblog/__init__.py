@@ -1,5 +1,5 @@
 """What a job's own output says: how far it is, what it saved, and why it failed.
 
 It names no platform and does no I/O. `lines` reads one line, `progress` and `failure` follow one
-stream's lines, `stream` feeds them, and `output` dates a job's streams and puts them together.
+stream's lines, `stream` feeds them, `dating` times their events, and `output` joins the streams.
 """

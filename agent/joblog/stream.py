@@ -138,6 +138,18 @@ class Stream:
             shape = _SHAPES[(rest := rest[cut:])[:MAX_LINE_LENGTH].translate(SHAPE)]
         self._take(shape, rest, end)
 
+    def disown(self, count: int, *, whole: bool) -> None:
+        """Forget the first events, and what they showed: an earlier job wrote them to the file."""
+        events, state = self.progress.events, self.state
+        position = state.position if whole else events[count - 1].position
+        del events[:count]
+        if all(each.sign for each in events):
+            state.figures = Figures()
+        if state.errors.found and state.errors.found.position <= position:
+            state.errors.found = None
+        if whole:
+            self.last_line = b""
+
     def drain(self, *, caught_up: bool) -> list[Observation]:
         return []
 

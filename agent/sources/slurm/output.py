@@ -17,8 +17,9 @@ from agent.collect.plugin.collectors import (
 )
 from agent.collect.plugin.cursors import decoded, encoded
 from agent.collect.plugin.source import FILES_COLLECTOR
-from agent.joblog.output import JobOutput, Look, OutputState, StreamNews
+from agent.joblog.output import JobOutput
 from agent.joblog.patterns import Patterns
+from agent.joblog.state import Look, OutputState, StreamNews
 from agent.model.job import Attempt, Job
 from agent.model.observations import Batch, Output
 from agent.model.states import OutputStatus, State

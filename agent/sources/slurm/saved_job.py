@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from agent.collect.plugin.collectors import FileContext, FormatError
 from agent.collect.plugin.source import SavedOutput
 from agent.joblog.failure import Weight
-from agent.joblog.output import JobOutput, Look, OutputState
+from agent.joblog.output import JobOutput
 from agent.joblog.patterns import Patterns
+from agent.joblog.state import Look, OutputState
 from agent.joblog.stream import Streams
 from agent.model.causes import RootCause
 from agent.model.observations import Batch, JobFacts, Output
