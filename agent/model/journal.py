@@ -43,14 +43,20 @@ class Journal(Struct, frozen=True, omit_defaults=True):
         return next((each for each in reversed(self.outputs) if each.attempt == attempt), None)
 
     def diverged_at(self, start: float = 0.0, end: float = math.inf) -> float | None:
-        """Give when the loss stopped being finite, if it had not recovered by `end`."""
-        since = None
-        for point in reversed(self.training):
-            if point.at < start or (point.at <= end and math.isfinite(point.loss or 0.0)):
-                break
-            since = point.at if point.at <= end else None
+        """Give when a loss stopped being finite, if it had not recovered by `end`."""
+        since = min((first for first, _ in self.not_finite(start, end)), default=None)
         stated = (each.diverged_at for each in self.outputs if each.diverged_at)
         return since and min([since, *(at for at in stated if start <= at <= end)])
+
+    def not_finite(self, start: float, end: float = math.inf) -> list[tuple[float, float]]:
+        """Give the first and last times of each sub-job's closing run of losses not finite."""
+        runs: dict[str, tuple[float, float]] = {}
+        for point in self.training:
+            if start <= point.at <= end and not math.isfinite(point.loss or 0.0):
+                runs[point.sub_job_id] = runs.get(point.sub_job_id, (point.at,))[0], point.at
+            elif runs and point.at <= end:
+                runs.pop(point.sub_job_id, None)
+        return list(runs.values())
 
     @property
     def saves(self) -> list[Interval]:

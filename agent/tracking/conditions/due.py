@@ -171,9 +171,8 @@ def _reason_to_wait(job: PlacedJob, record: JobRecord) -> PendingReason | None:
 
 
 def _of_training(job: PlacedJob) -> Iterator[Condition]:
-    last = job.journal.training[-1]
-    if last.loss is not None and not math.isfinite(last.loss):
-        yield Condition(ConditionName.LOSS_NOT_FINITE, last.at)
+    if ruined := job.journal.not_finite(job.attempts[-1].extent[0]):
+        yield Condition(ConditionName.LOSS_NOT_FINITE, max(last for _, last in ruined))
     if job.state is State.RUNNING and (at := slowed_at(job.journal, _in_phase_since(job) or 0.0)):
         yield Condition(ConditionName.SLOWED, at, since=at - SLOW_SECONDS)
     if job.more_jobs_needed and not job.chain.next_job_id and (at := _pace_known_at(job)):

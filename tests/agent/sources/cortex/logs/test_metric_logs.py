@@ -20,6 +20,7 @@ from tests.support.samples import SAMPLES, expected
 FOLDER = SAMPLES / "cortex"
 SUB_JOB = "j:training:0"
 START = 1_790_000_000
+OPERATION = {"ts": START, "msg": "job_metrics", "op": "step", "duration_s": 1, "error": None}
 CONTEXT = FileContext("file", START, {}, make_source("cortex").settings, START)
 
 
@@ -133,6 +134,23 @@ def test_a_loss_that_is_not_finite_is_kept(rig, tmp_path, loss):
     rig.read(tmp_path)
 
     assert repr(points(rig)[-1]) == repr((1, float(loss)))
+
+
+def test_one_sub_jobs_sound_loss_does_not_hide_that_anothers_diverged(rig, tmp_path):
+    path, other = tmp_path / SUB_JOB / "training.jsonl", {"sub_job_id": "j:training:1"}
+    append(path.with_name("execution.jsonl"), OPERATION)
+    append(path, call(0, 1.0), call(1, "NaN"), call(2, 0.5) | other, call(3, "NaN"))
+    append(path, call(4, 0.4) | other)
+    rig.read(tmp_path)
+
+    assert journal(rig).diverged_at() == START + 1
+    assert "loss_not_finite" in [each.name for each in rig.jobs["j"].conditions]
+
+    append(path, call(5, 0.9))
+    rig.read(tmp_path)
+
+    assert journal(rig).diverged_at() is None
+    assert "loss_not_finite" not in [each.name for each in rig.jobs["j"].conditions]
 
 
 def test_a_drain_is_bounded_and_keeps_the_first_and_the_latest():
