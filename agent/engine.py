@@ -240,10 +240,13 @@ class Engine:
         if self.snapshot.sources[name].next_change_at <= now:
             self.apply(name, Batch(), now)
 
+    def is_time_to_prune(self, now: float) -> bool:
+        interval = self.policy.keep_history / _PRUNES_PER_HISTORY
+        return not self._no_pruning_until and abs(now - self._pruned_at) >= interval
+
     def prune(self, now: float) -> None:
         """Delete a batch of what has been kept for long enough on disk, if it is time to look."""
-        interval = self.policy.keep_history / _PRUNES_PER_HISTORY
-        if not self._no_pruning_until and abs(now - self._pruned_at) >= interval:
+        if self.is_time_to_prune(now):
             more = self._write(partial(self._prune_batch, now))
             self._pruned_at = -math.inf if more else now
 

@@ -86,8 +86,9 @@ class Follower:
                     self._report_health()
                 if self._watched.mounts.is_local(tree.path):
                     notifier.watch(tree.files.active_log_folders())
+                rest = poll_seconds if tree.files.any_active else rescan_at - time.monotonic()
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(poll_seconds):
+                    async with asyncio.timeout(rest):
                         await changed.wait()
         finally:
             notifier.close()

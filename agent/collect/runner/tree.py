@@ -142,7 +142,7 @@ class Tree:
         for path in sorted(unreadable.keys() - self.unreadable.keys())[:_LOGGED_UNREADABLE]:
             log.warning("%s: %s", path, unreadable[path])
         self.unreadable = unreadable
-        self.counts = {source.name: self.files.count(source.name) for source in self.sources}
+        self.counts = {each.name: len(self.files.paths_of(each.name)) for each in self.sources}
         failed = [(source.name, path) for source in self.sources for path in failures]
         outage = await self._thread.run(partial(self._find_outage, [*failed, *self._unseen]))
         if outage is None:

@@ -99,10 +99,14 @@ class Writer:
                     await self._call(self._engine.save)
                     self._health.report_part("state", None)
             await asyncio.sleep(_TICK_SECONDS)
-            for source in self.snapshot.sources:
-                await self._tick(source)
-            with contextlib.suppress(CommitError):
-                await self._call(lambda: self._engine.prune(time.time()))
+            # Waking the engine's thread is most of an idle daemon's work. Once tells it the time.
+            for index, (source, state) in enumerate(self.snapshot.sources.items()):
+                crashed = self._health.parts.get(f"{source}/tracking")
+                if index == 0 or crashed or state.next_change_at <= time.time():
+                    await self._tick(source)
+            if self._engine.is_time_to_prune(time.time()):
+                with contextlib.suppress(CommitError):
+                    await self._call(lambda: self._engine.prune(time.time()))
 
     async def _tick(self, source: str) -> None:
         part = f"{source}/tracking"

@@ -107,9 +107,6 @@ class FileSet:
         ours = ((path, file) for path, file in self._files.items() if not file.foreign)
         return [path for path, file in ours if file.source and file.source.name == source]
 
-    def count(self, source: str) -> int:
-        return len(self.paths_of(source))
-
     def changed(self, *, active_only: bool = False) -> list[str]:
         """Give the files to read, in the order in which to read them."""
         now, changed = time.monotonic(), []

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from operator import sub
 
+from ahocorasick_rs import BytesAhoCorasick
 from msgspec import Struct, field, msgpack, structs
 
 from agent.collect.plugin.collectors import FileContext, LineFormat
@@ -24,6 +25,8 @@ _CLIENT_WORDS = re.compile(
     rb"Initiating a new .{1,30}(?:wsjob|job against the cluster)"
     rb"|ob id: (?:[\w.-]+/)?wsjob|job handle: \{|\| Train Device="
 )
+# Other programs' logs are searched too, and plain words are far quicker to look for.
+_MARKS = BytesAhoCorasick([b"Initiating a new ", b"ob id: ", b"job handle: {", b"| Train Device="])
 # Keeps memory flat however much is read in one go.
 _MAX_WAITING_LINES = 100_000
 _SUBMISSION_SLACK = 180.0  # between the log's line and the job's own record of its submission
@@ -161,9 +164,7 @@ def _recorded_submission(job: Job) -> float | None:
 
 
 def _recognises(data: bytes) -> bool:
-    # Other programs' logs are searched too, and plain words are four times quicker to look for.
-    words = (b"Initiating a new ", b"ob id: ", b"job handle: {", b"| Train Device=")
-    return any(word in data for word in words) and _CLIENT_WORDS.search(data) is not None
+    return bool(_MARKS.find_matches_as_indexes(data) and _CLIENT_WORDS.search(data))
 
 
 RUN_LOG = LineFormat(
