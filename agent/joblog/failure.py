@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agent.joblog import tracebacks
 from agent.joblog.lines import MAX_LINE_LENGTH
 from agent.model import values
 from agent.model.causes import RootCause, cause_in
@@ -107,7 +108,6 @@ _PREFIX = re.compile(
 _RANK = re.compile(r"\[rank ?(\d{1,6})\]", re.IGNORECASE)
 _EXCEPTION = re.compile(r"(?P<path>(?:\w++\.)*+(?P<name>_?[A-Za-z]\w{2,60}))(?::|$)")
 _EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit)$")
-_IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit|Error in sys.exit")
 _CHAINED = re.compile(r"During handling of the above|was the direct cause of|Original Traceback")
 _GOES_ON = re.compile(
     r"warn|\[W\d* |retry|skip|ignor|falling back|continu|\binfo\b|call to cuinit"
@@ -218,13 +218,13 @@ class FailureReader:
     def _read(self, line: str, position: float) -> Finding | None:
         state = self.state
         after_frame, state.after_frame = state.after_frame, line[0] in " │╰"
-        if _IGNORED.search(line):
+        if any(words in line for words in tracebacks.HARMLESS):
             state.ignored = True
         elif line.startswith("Error executing job with overrides"):
             state.uncaught = True  # Hydra cuts the top level off the traceback, and then exits
         elif _CHAINED.search(line) and state.found and state.is_latest:
             state.found.is_fatal = False
-        if begun := line.count("Traceback (most recent call last)"):
+        if begun := line.count(tracebacks.HEADING):
             state.tracebacks, state.traceback_at = state.tracebacks + begun, position
             return None
         if state.tracebacks and state.after_frame:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import ssl
 import time
 from collections.abc import Mapping
@@ -67,7 +68,7 @@ def tls_context(
     if key_file and not cert_file:
         raise SettingsError(f"{setting}: a key file needs its certificate file too")
     try:
-        context = ssl.create_default_context(cafile=ca_file)
+        context = ssl.create_default_context(cafile=ca_file and os.path.expanduser(ca_file))
     except OSError as error:
         raise SettingsError(f"{setting}: cannot load {ca_file}: {error.strerror}") from error
     try:

@@ -13,10 +13,7 @@ _STEP_MS = 25
 
 
 class Notifier:
-    """Calls back when a folder changes.
-
-    For local disks only: a hung mount would block all threads.
-    """
+    """Calls back when a folder changes. For local disks only: a hung mount blocks all threads."""
 
     def __init__(self, on_change: Callable[[], object]) -> None:
         self._on_change = on_change

@@ -9,15 +9,14 @@ from agent.collect.plugin.collectors import (
     require_few_faults,
 )
 from agent.collect.plugin.readings import restart_cause, stated
+from agent.joblog import tracebacks
 from agent.model import values
 from agent.model.observations import Batch, Failure, JobFacts, Observation, Restart
 from agent.model.states import Kind, Origin, State
 from agent.readers.jsontext import parse_json_document
 from agent.sources.cerebras import mappings
 from agent.sources.cerebras.failures import Specificity, failure_of, is_cancellation
-from agent.sources.cerebras.log.lines import LineKind, read_lines
 
-_TRACEBACK = "Traceback (most recent call last)"
 _OUTCOMES = {
     "success": State.SUCCEEDED,
     "failed": State.FAILED,
@@ -56,10 +55,8 @@ def _job_ids(attempt: Mapping[str, object], key: str) -> list[str]:
 def _reason(attempt: Mapping[str, object]) -> str | None:
     """Give an attempt's failure message: of a whole traceback, only the last exception."""
     reason = attempt.get("failure_reason")
-    if isinstance(reason, str) and _TRACEBACK in reason:
-        lines = read_lines(reason.rpartition(_TRACEBACK)[2].encode(errors="replace"))
-        raised = (line.fields["words"] for line in lines if line.kind is LineKind.EXCEPTION)
-        reason = next(raised, reason)
+    if isinstance(reason, str) and tracebacks.HEADING in reason:
+        reason = tracebacks.exception_in(reason)
     return values.message(reason)
 
 

@@ -39,10 +39,7 @@ _WHERE = "flexai training inspect"
 
 
 class Holder(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The latest job with a given name, so that a reused name makes a new job.
-
-    It outlives the job.
-    """
+    """The latest job with a name. It is kept after the job, so that reuse makes a new job."""
 
     generation: int = 0  # 0 until a job of this name has been inspected
     uid: str | None = None
@@ -137,7 +134,7 @@ class JobsPoll:
         else:
             listing = await self._cli.read(Read.LIST, parse_listing)
             absent_at = decoded(cursor, float, msgspec.json.Decoder(float).decode)
-            if listing.complete and absent_at is None:
+            if not listing.rejections and absent_at is None:
                 findings.batch.cursors[_LISTED_CURSOR] = encoded(context.now)
         findings.batch.rejections += listing.rejections
         for name in listing.statuses:
@@ -177,10 +174,7 @@ class _Findings:
         self.holders = dict(holders)
 
     def forget_old_names(self, listed: Container[str], now: float) -> None:
-        """Drop long-unlisted names whose job is gone.
-
-        Any sooner, and a new job would reuse its id.
-        """
+        """Drop long-unlisted names once their job is gone, so that no two jobs share an id."""
         for name, holder in list(self.holders.items()):
             since = None if name in listed or holder.live else holder.unlisted_at or now
             self.holders[name] = replace(holder, unlisted_at=since)

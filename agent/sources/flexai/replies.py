@@ -13,7 +13,6 @@ from agent.collect.plugin.readings import stated, web_link
 from agent.model import values
 from agent.model.observations import Failure, JobFacts, Rejection, Wait
 from agent.model.states import FailureReason, Origin, PendingReason, RejectReason, State
-from agent.model.values import text
 from agent.readers.jsontext import parse_json_document, printed_text
 
 STATES = {
@@ -56,7 +55,7 @@ def is_name(value: str) -> bool:
 
 def status_of(value: object) -> str:
     """Give a known status in its documented spelling, and any other as it was written."""
-    written = text(value, 60) or ""
+    written = values.text(value, 60) or ""
     return _BY_LETTERS.get(re.sub(r"[\s_-]", "", written.lower()), written)
 
 
@@ -68,10 +67,6 @@ def state_of(status: str | None) -> State:
 class JobTable:
     statuses: dict[str, str]  # by name; empty where the table gives none
     rejections: list[Rejection]
-
-    @property
-    def complete(self) -> bool:
-        return not self.rejections
 
 
 def parse_listing(data: bytes) -> JobTable:

@@ -40,8 +40,7 @@ class Service:
         self._endpoint = parse_url(settings.endpoint, "endpoint")
         if self._endpoint.scheme != "https" and not is_loopback(self._endpoint.host or ""):
             raise SettingsError("endpoint: it must be https, since requests carry a credential")
-        ca_file = settings.ca_file and os.path.expanduser(settings.ca_file)
-        self._tls = tls_context("ca_file", ca_file=ca_file)
+        self._tls = tls_context("ca_file", ca_file=settings.ca_file)
         find_credential(settings, os.environ)
         self._turn = asyncio.Lock()
         self._next_turn_at = 0.0

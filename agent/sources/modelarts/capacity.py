@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -119,4 +120,4 @@ def read_queue(reply: object) -> dict[str, int]:
         if job_id and position is not None and position >= 0:
             positions[job_id] = position
     ordered = sorted(positions.values())
-    return {job_id: ordered.index(position) for job_id, position in positions.items()}
+    return {job_id: bisect_left(ordered, position) for job_id, position in positions.items()}

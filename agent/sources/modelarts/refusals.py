@@ -72,10 +72,8 @@ class Refusals:
         async def poll_and_save(context: PollContext) -> Batch:
             saved = context.cursors.get(_CURSOR)
             if not self._loaded:
-                self._count, self._loaded = (
-                    decoded(saved, _Count, json.Decoder(_Count).decode),
-                    True,
-                )
+                self._count = decoded(saved, _Count, json.Decoder(_Count).decode)
+                self._loaded = True
             try:
                 batch = await poll(context)
             except PollError as error:

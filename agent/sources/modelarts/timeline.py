@@ -138,10 +138,7 @@ def stage_transitions(job_id: str, stages: Sequence[Stage]) -> Iterator[Transiti
 def stage_intervals(
     job_id: str, stages: Sequence[Stage], ended_at: float | None
 ) -> Iterator[Interval]:
-    """Give each sub-stage's interval.
-
-    It has no end time, so it ends at the next, or with its stage.
-    """
+    """Give the sub-stages. They state no end, so each ends at the next, or with its stage."""
     for stage, following in zip_longest(stages, stages[1:]):
         over_at = stage.end or (following.start if following else ended_at)
         for sub_stage, later in zip_longest(stage.sub_stages, stage.sub_stages[1:]):

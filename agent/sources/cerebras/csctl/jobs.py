@@ -22,11 +22,9 @@ from agent.model.states import (
     RejectReason,
     State,
 )
-from agent.model.values import text
 from agent.sources.cerebras import mappings
 from agent.sources.cerebras.csctl.tables import Row, Table
 from agent.sources.cerebras.failures import Specificity, combined, failure_of
-from agent.sources.cerebras.mappings import job_id_of
 from agent.sources.cerebras.settings import dashboard_link
 
 _MAX_LABELS = 64
@@ -229,7 +227,9 @@ def wait_of(status: Mapping[str, object]) -> Wait | None:
     meant = [
         reason for reason, said in _REASONS.items() if re.search(said, words or "", re.IGNORECASE)
     ]
-    blockers = set(filter(None, map(job_id_of, values.mapping(pending.get("blockingJobs")))))
+    blockers = set(
+        filter(None, map(mappings.job_id_of, values.mapping(pending.get("blockingJobs"))))
+    )
     # With blocking jobs to show, the reason need not be marked as unknown.
     otherwise = None if blockers else unmapped_reason(words)
     return Wait(
@@ -274,7 +274,7 @@ def _read_row(job_id: str, row: Row, context: JobContext) -> Batch:
         systems=row.get("SYSTEMS", "").split(","),
         dashboard=row.get("DASHBOARD"),
     )
-    state = mappings.state_of(text(row["PHASE"]))
+    state = facts.state or State.UNKNOWN
     changes = noticed_change(job_id, state, context.jobs, context.now)
     if not changes and state in FINAL and _is_new(job_id, age_of(row["AGE"]), context):
         changes = [Transition(job_id, Origin.API, context.now, state, observed=True)]

@@ -47,8 +47,8 @@ def parse_output(data: bytes, context: JobContext, expected: Resource | None = N
     lines = lines_of(data)
     if has_table(lines):
         return _read_tables(lines, context, expected)
-    if has_yaml(lines):
-        return _read_document(parse_yaml(lines), context, expected)
+    if _has_yaml(lines):
+        return _read_document(_parse_yaml(lines), context, expected)
     if b"{" not in data:
         raise FormatError("it is not JSON, YAML or a table with a known header")
     return _read_document(parse_json_document(data), context, expected)
@@ -119,17 +119,15 @@ def _require(resource: Resource, expected: Resource | None) -> Resource:
     return resource
 
 
-def has_yaml(lines: Sequence[str]) -> bool:
+def _has_yaml(lines: Sequence[str]) -> bool:
     return any(map(_FIRST_LINE.match, lines))
 
 
-def parse_yaml(lines: Sequence[str]) -> object:
+def _parse_yaml(lines: Sequence[str]) -> object:
     """Parse the one document among the lines, passing over a shell prompt above and below."""
-    first = next((index for index, line in enumerate(lines) if _FIRST_LINE.match(line)), None)
-    if first is None:
-        raise FormatError("no YAML in it")
+    first = next(index for index, line in enumerate(lines) if _FIRST_LINE.match(line))
     body = list(takewhile(_LATER_LINE.match, lines[first:]))
-    if has_yaml(lines[first + len(body) :]) or any(
+    if _has_yaml(lines[first + len(body) :]) or any(
         line.startswith(("  ", "- ")) for line in lines[first + len(body) :]
     ):
         raise FormatError(
@@ -180,7 +178,7 @@ def _recognises(head: bytes) -> bool:
     if re.search(rb'"(items|meta)"\s*:', head):
         return True
     lines = lines_of(head)
-    return has_table(lines) or has_yaml(lines)
+    return has_table(lines) or _has_yaml(lines)
 
 
 def _parse(data: bytes, file: FileContext) -> Batch:

@@ -70,7 +70,7 @@ def parse_tables(lines: Sequence[str]) -> dict[Resource, Table]:
         if found := _header_of(line):
             header = found
             tables.setdefault(header.layout.resource, Table())
-        elif is_prompt(line):
+        elif _PROMPT.match(line):
             header = None
         elif header and line.strip(" \t-=`"):
             table = tables[header.layout.resource]
@@ -121,7 +121,3 @@ def lines_of(data: bytes) -> list[str]:
     if "\r" in content:
         content = re.sub(r"(?<!\r)\r++\n", "\n", content).replace("\r", "\n")
     return content.split("\n")
-
-
-def is_prompt(line: str) -> bool:
-    return _PROMPT.match(line) is not None

@@ -13,6 +13,7 @@ from operator import sub
 
 from msgspec import Struct
 
+from agent.joblog import tracebacks
 from agent.model import values
 from agent.model.observations import Progress
 from agent.readers.jsontext import printed_text
@@ -81,11 +82,9 @@ _TEMPLATES = (
     (LineKind.CRASHED, "Uncaught exception:", None),
     (LineKind.CRASHED, "Run failed due to", None),
     (LineKind.CRASHED, "Child process failed", r"(?P<words>Child process failed .*)"),
-    (LineKind.TRACEBACK, "Traceback (most recent call last)", None),
+    (LineKind.TRACEBACK, tracebacks.HEADING, None),
     (LineKind.FRAME, 'File "', r'^\s*File "(?P<path>.*)", line \d+, in (?P<function>\S+)'),
-    (LineKind.HANDLED, "Exception i", r"Exception (?:ignored|in thread)"),
-    (LineKind.HANDLED, "Error in atexit", None),
-    (LineKind.HANDLED, "--- Logging error ---", None),
+    *((LineKind.HANDLED, words, None) for words in (*tracebacks.HARMLESS, "Exception in thread")),
     (LineKind.QUEUED, "job status: Queue", rf"job status: Queue\w*(?:, msg: {_WORDS})?"),
     (LineKind.STARTING, "job status: ", r"job status: (?:Scheduled|Initializing)"),
     (

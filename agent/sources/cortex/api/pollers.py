@@ -53,9 +53,8 @@ _REFUSAL_HOLDS_SECONDS = 3600.0  # then ask again, since the right may have been
 def make_pollers(settings: CortexSettings) -> list[Poller]:
     if not settings.polls:
         return []
-    ca_file = settings.ca_file and os.path.expanduser(settings.ca_file)
     credentials = Credentials(settings.config_file, os.environ, settings.connection)
-    service = Service(credentials, tls_context("ca_file", ca_file=ca_file))
+    service = Service(credentials, tls_context("ca_file", ca_file=settings.ca_file))
 
     listing = JobLister(settings.full_listing_interval)
 
@@ -66,19 +65,16 @@ def make_pollers(settings: CortexSettings) -> list[Poller]:
     def visitor(name: str) -> Visitor:
         return Visitor(service, name, settings.timeout_of(name))
 
-    download = settings.download
     slowly = max(settings.interval, _SLOW_INTERVAL_SECONDS)
-    return [
+    pollers = [
         Poller(JOBS_COLLECTOR, reporting_once(poll_jobs)),
         Poller("capacity", CapacityPoll(service, settings.timeout_of("capacity")), interval=slowly),
         Poller("checkpoints", CheckpointsPoll(visitor("checkpoints")), interval=slowly),
         Poller("tail", TailPoll(visitor("tail"), settings.stuck_after), before_counting=True),
-        *(
-            [make_download_poller(download, settings.config_file, settings.connection)]
-            if download
-            else []
-        ),
     ]
+    if download := settings.download:
+        pollers.append(make_download_poller(download, settings.config_file, settings.connection))
+    return pollers
 
 
 class _JobQueries:
@@ -160,7 +156,7 @@ def read_checkpoints(job_id: str, reply: Fields) -> Iterator[Checkpoint]:
                 checkpoint_id,
                 at,
                 values.integer(row.get("global_steps")),
-                values.number(row.get("avg_loss")),
+                values.loss(row.get("avg_loss")),
                 values.text(row.get("checkpoint_type"), 32),
             )
 

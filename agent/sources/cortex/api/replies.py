@@ -26,10 +26,7 @@ from agent.model.observations import (
 from agent.model.states import FINAL, FailureReason, Origin, RejectReason, State
 from agent.readers.jsontext import parse_json_document
 from agent.sources.cortex import mappings
-from agent.sources.cortex.api.client import read_error
-from agent.sources.cortex.mappings import POOL
-
-Fields = Mapping[str, object]
+from agent.sources.cortex.api.client import Fields, read_error
 
 _DEFAULT_TIMEOUTS = {"pending_timeout": 24 * 3600.0, "idle_timeout": 30 * 60.0}
 _ASSUMED = "(the documented default, not stated)"
@@ -227,14 +224,14 @@ def _changes(facts: JobFacts, row: Fields, jobs: Mapping[str, Job]) -> list[Tran
     return [Transition(facts.job_id, Origin.API, since, state)]
 
 
-def read_pool(hardware: str, reply: Mapping[str, object]) -> Pool:
+def read_pool(hardware: str, reply: Fields) -> Pool:
     """Give one hardware type's pool. Zeros are omitted, and only a reservation shows supply."""
     if reply and not reply.keys() & _KEYS:
         raise FormatError("it is not a report of capacity")
     limit, in_use, pending, available = (values.number(reply.get(key, 0)) for key in _FIGURES)
     reserved = reply.get("has_reservation") is True
     return Pool(
-        POOL,
+        mappings.POOL,
         hardware,
         limit=math.inf if limit == _NO_LIMIT else _count(limit) if reserved else None,
         in_use=_count(in_use),

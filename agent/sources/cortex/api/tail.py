@@ -49,9 +49,7 @@ class _Position(Struct, omit_defaults=True):
     caught_up: bool = True
 
     def __post_init__(self) -> None:
-        restore_tallies(
-            self.fold
-        )  # if the totals are damaged, the whole position counts as damaged
+        restore_tallies(self.fold)  # raises, so that damaged totals discard the cursor too
 
 
 class _Reader:

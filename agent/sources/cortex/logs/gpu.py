@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json, msgpack
 
@@ -16,7 +16,6 @@ from agent.model.observations import Observation, Rejection, Usage
 from agent.model.states import RejectReason
 from agent.readers.jsontext import decode_lines, object_lines
 from agent.sources.cortex.logs.metric_rows import (
-    Fields,
     Row,
     RowError,
     metric_format,
@@ -29,6 +28,15 @@ from agent.sources.cortex.mappings import split_sub_job_id
 MAX_DEVICES = 4096  # GPUs and hosts, in one file
 _SILENT_SECONDS = 300.0  # several of the uploads, which come about once a minute
 _MAX_AMOUNT = 2.0**53
+# By `kind`: the word for its devices, the key that numbers them, and their figures.
+_KINDS = {
+    "gpu": (
+        "gpu",
+        "global_gpu_index",
+        ("fb_used_bytes", "fb_free_bytes", "gpu_util_pct", "power_watts"),
+    ),
+    "system": ("host", "worker_num", ("cpu_util_pct", "mem_used_bytes", "mem_total_bytes")),
+}
 
 
 class _Sample(Struct, frozen=True, array_like=True, gc=False):
@@ -46,10 +54,7 @@ class _SubJob(Struct, array_like=True):
     idleness: Idleness | None = None
 
     def takes(self, at: float, device_at: float) -> bool:
-        """Say whether a sample is newer than its device's last.
-
-        If so, advance the sub-job's time.
-        """
+        """Say whether a sample is newer than its device's last. If so, move on to its time."""
         if at <= device_at or at < self.at - _SILENT_SECONDS:
             return False
         # Devices share a sample time, and the fuller reading must count as the later one.
@@ -74,7 +79,7 @@ _Index = Annotated[int, Meta(ge=0, le=2**53)]
 
 
 class _PlainRow(Struct, gc=False):
-    """A row in the usual form. The decoder itself checks the figures, as `_take` would."""
+    """A row's figures. For one in the usual form, the decoder checks them as `_checked` would."""
 
     sub_job_id: str
     sample_ts: str
@@ -91,9 +96,11 @@ class _PlainRow(Struct, gc=False):
 
     def sample(self, at: float) -> _Sample:
         if self.kind == "system":
-            return _sample_of_host(at, self.cpu_util_pct, self.mem_used_bytes, self.mem_total_bytes)
-        memory = self.fb_used_bytes, self.fb_free_bytes
-        return _sample_of_gpu(at, self.gpu_util_pct, *memory, self.power_watts)
+            memory = _ratio(self.mem_used_bytes, self.mem_total_bytes)
+            return _Sample(at, False, _ratio(self.cpu_util_pct, 100), memory)
+        used, free = self.fb_used_bytes, self.fb_free_bytes
+        memory = None if used is None or free is None else _ratio(used, used + free)
+        return _Sample(at, True, _ratio(self.gpu_util_pct, 100), memory, used, self.power_watts)
 
 
 _plain_rows = json.Decoder(_PlainRow)
@@ -149,13 +156,7 @@ class _GpuLog:
         return True
 
     def _take(self, row: Row) -> None:
-        match word(row.fields.get("kind")):
-            case "" | "gpu":
-                device, sample = _gpu_name(row.fields), _gpu_sample(row)
-            case "system":
-                device, sample = _host_name(row.fields), _host_sample(row)
-            case _:
-                raise RowError("`kind` is neither gpu nor system")
+        device, sample = _checked(row)
         require_room(self._sub_jobs, row)
         sub_job = self._sub_jobs.get(row.sub_job_id) or _SubJob()
         known = sub_job.devices.get(device)
@@ -178,45 +179,19 @@ class _GpuLog:
         return encoded(self._sub_jobs)
 
 
-def _gpu_name(fields: Fields) -> str:
-    if (index := values.integer(fields.get("global_gpu_index"))) is None:
-        raise RowError("`global_gpu_index` is missing, or is not a number")
-    return f"gpu {index}"
+def _checked(row: Row) -> tuple[str, _Sample]:
+    """Give a row's device and its sample, or raise `RowError`."""
+    if (kind := word(row.fields.get("kind")) or "gpu") not in _KINDS:
+        raise RowError("`kind` is neither gpu nor system")
+    device, numbered_by, keys = _KINDS[kind]
+    if (number := values.integer(row.fields.get(numbered_by))) is None:
+        raise RowError(f"`{numbered_by}` is missing, or is not a number")
+    fields: dict[str, Any] = {"kind": kind, **{key: _measured(row, key) for key in keys}}
+    return f"{device} {number}", _PlainRow(row.sub_job_id, "", **fields).sample(row.at)
 
 
-def _host_name(fields: Fields) -> str:
-    if (worker := values.integer(fields.get("worker_num"))) is None:
-        raise RowError("`worker_num` is missing, or is not a number")
-    return f"host {worker}"
-
-
-def _gpu_sample(row: Row) -> _Sample:
-    used, free = _measured(row, "fb_used_bytes"), _measured(row, "fb_free_bytes")
-    percent = _measured(row, "gpu_util_pct", most=100)
-    return _sample_of_gpu(row.at, percent, used, free, _measured(row, "power_watts"))
-
-
-def _sample_of_gpu(
-    at: float, percent: float | None, used: float | None, free: float | None, watts: float | None
-) -> _Sample:
-    busy = None if percent is None else percent / 100
-    memory = None if used is None or free is None else _ratio(used, used + free)
-    return _Sample(at, True, busy, memory, used, watts)
-
-
-def _host_sample(row: Row) -> _Sample:
-    figures = (_measured(row, key) for key in ("cpu_util_pct", "mem_used_bytes", "mem_total_bytes"))
-    return _sample_of_host(row.at, *figures)
-
-
-def _sample_of_host(
-    at: float, percent: float | None, used: float | None, total: float | None
-) -> _Sample:
-    return _Sample(at, False, _ratio(percent, 100), _ratio(used, total))
-
-
-def _measured(row: Row, key: str, most: float = _MAX_AMOUNT) -> float | None:
-    written = row.fields.get(key)
+def _measured(row: Row, key: str) -> float | None:
+    written, most = row.fields.get(key), 100 if key == "gpu_util_pct" else _MAX_AMOUNT
     if written is None or (isinstance(written, float) and math.isnan(written)):
         return None
     if (value := values.number(written)) is None or not 0 <= value <= most:

@@ -14,6 +14,7 @@ from typing import Annotated, Final, Literal, NamedTuple
 from msgspec import Meta, Struct, json
 
 from agent.collect.plugin.collectors import FormatError
+from agent.joblog.tracebacks import exception_in
 from agent.model import values
 from agent.model.observations import Rejection
 from agent.model.states import RejectReason
@@ -223,13 +224,6 @@ def console_error(line: str, at: float | None) -> ErrorLine | None:
     return ErrorLine(at, text, "") if at and text and _PLAIN_ERROR.match(line) else None
 
 
-def _exception_in(trace: str) -> str:
-    """Give all that follows a traceback's frames, since an exception can have several lines."""
-    frames = trace.strip().rpartition('\n  File "')
-    raised = re.search(r"\n\S", frames[2]) if frames[1] else None
-    return frames[2][raised.start() :] if raised else frames[2].rpartition("\n")[2]
-
-
 def _from_json(line: bytes, printed_at: float | None) -> ErrorLine | None:
     try:
         fields = values.mapping(parse_json(line))
@@ -244,7 +238,7 @@ def _from_json(line: bytes, printed_at: float | None) -> ErrorLine | None:
     if first("level", "levelname", "severity") not in _LEVELS or is_operation:
         return None
     trace = first("exc", "exc_info", "exception", "traceback")
-    cause = _exception_in(trace) if isinstance(trace, str) else None
+    cause = exception_in(trace) if isinstance(trace, str) else None
     at = values.instant(first(*_TIME_KEYS)) or printed_at
     text = ": ".join(filter(None, (words, values.message(cause))))
     if at is None or not text:

@@ -81,12 +81,9 @@ def _completed_step(row: Row) -> int | None:
 def _loss(row: Row) -> float | None:
     """Give a row's loss. NaN and infinity are kept, since they show that training diverged."""
     written = values.mapping(row.fields.get("metrics")).get("avg_loss")
-    if written is None:
-        return None
-    try:
-        return float(str(written))
-    except ValueError:
-        raise RowError("`avg_loss` is not a number") from None
+    if (loss := values.loss(written)) is None and written is not None:
+        raise RowError("`avg_loss` is not a number")
+    return loss
 
 
 TRAINING_LOG = metric_format(
