@@ -141,7 +141,7 @@ async def _print_changes(session: aiohttp.ClientSession, url: str) -> None:
         await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
         if (listing := await _get(session, recent)) is None:
             continue
-        jobs = json.loads(listing)["jobs"][::-1]
+        jobs = [job for job in json.loads(listing)["jobs"][::-1] if job["name"]]  # once polled
         standing = {job["page"]: (job["state"], job["active"] and job["attention"]) for job in jobs}
         for job in jobs:
             if said.get(job["page"]) != standing[job["page"]]:
