@@ -88,7 +88,7 @@ def why(
         ),
     ] = "",
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Wait until it is over or needs attention.")
+        bool, typer.Option("--follow", "-f", help="Wait until it is over, stuck or idle.")
     ] = False,
     source: SourceName = None,
     url: Url = None,
