@@ -53,6 +53,22 @@ class Phase(Struct, frozen=True, gc=False):
     observed: bool = False  # it began at or before `start`, which is when we noticed
 
 
+def start_of(name: State, phases: Iterable[Phase]) -> float | None:
+    """Give when the first phase of a kind began."""
+    for phase in phases:
+        if phase.name is name:
+            return phase.start
+    return None
+
+
+def placed_phase(phases: Iterable[Phase]) -> Phase | None:
+    """Give the phase with which a job or an attempt left the queue."""
+    for phase in phases:
+        if phase.name is not State.PENDING:
+            return phase
+    return None
+
+
 def _closed_seconds(phases: Iterable[Phase]) -> dict[State, float]:
     seconds: dict[State, float] = {}
     for phase in phases:
@@ -85,7 +101,7 @@ class Attempt(Struct, frozen=True, gc=False):
     @property
     def root_cause(self) -> RootCause | None:
         """Why it failed or was cut short, if it is over and did."""
-        if self.outcome in (None, Outcome.CANCELLED):
+        if self.outcome is None or self.outcome is Outcome.CANCELLED:
             return None
         if self.failure:
             return self.failure.root_cause or RootCause.UNKNOWN
@@ -119,7 +135,7 @@ class Relation(Struct, frozen=True, array_like=True, gc=False):
     method: str
 
 
-class ChainPlace(Struct, frozen=True, omit_defaults=True):
+class ChainPlace(Struct, frozen=True, omit_defaults=True, gc=False):
     """How a job stands to those before and after it in a chain."""
 
     follows: Relation | None = None
@@ -161,7 +177,7 @@ class Diagnosis(Struct, frozen=True):
         return self.own_advice or REASONS[self.reason].advice
 
 
-class LastKnownReason(Struct, frozen=True, array_like=True):
+class LastKnownReason(Struct, frozen=True, array_like=True, gc=False):
     """The last reason that had evidence behind it. Alerts use it, so an outage moves none."""
 
     reason: PendingReason
@@ -173,7 +189,7 @@ class Estimate(NamedTuple):
     is_lower_bound: bool
 
 
-class ResolvedJob(Struct, frozen=True):
+class ResolvedJob(Struct, frozen=True, gc=False):
     """What a job's own evidence shows."""
 
     source: str
@@ -284,12 +300,13 @@ class ResolvedJob(Struct, frozen=True):
     @property
     def estimated_end(self) -> Estimate | None:
         """When it will finish: at the pace that we measure, or else by its own estimate."""
-        if self.active and (measured := self._measured_end()):
-            return Estimate(measured, is_lower_bound=False)
         points = self.journal.training[-1:] + self.journal.evaluation[-1:]
-        point = max(points, key=lambda point: point.at, default=None)
-        is_own = point and point.at >= self.attempts[-1].extent[0]
-        if self.active and is_own and point and point.remaining is not None:
+        if not (points and self.active):
+            return None
+        if measured := self._measured_end():
+            return Estimate(measured, is_lower_bound=False)
+        point = max(points, key=lambda point: point.at)
+        if point.at >= self.attempts[-1].extent[0] and point.remaining is not None:
             return Estimate(point.at + point.remaining, point.remaining_is_lower_bound)
         return None
 
@@ -349,9 +366,10 @@ class PlacedJob(ResolvedJob, frozen=True):
 
     @property
     def relations(self) -> list[Relation]:
-        stated = self.facts.depends_on or ()
-        dependencies = [Relation(RelationKind.DEPENDS_ON, id_, "stated") for id_ in stated]
-        return [*filter(None, [self.fed_by, self.chain.follows]), *dependencies]
+        found = list(filter(None, (self.fed_by, self.chain.follows)))
+        if stated := self.facts.depends_on:
+            found += (Relation(RelationKind.DEPENDS_ON, id_, "stated") for id_ in stated)
+        return found
 
     @property
     def restarts(self) -> tuple[Restart, ...]:
@@ -376,7 +394,10 @@ class Job(PlacedJob, frozen=True):
     @property
     def stuck_at(self) -> float | None:
         """When the current phase becomes overdue."""
-        return next((each.due_at for each in self.conditions if each.name in _DEADLINES), None)
+        for condition in self.conditions:
+            if condition.name in _DEADLINES:
+                return condition.due_at
+        return None
 
     @property
     def gravest_condition(self) -> Condition | None:

@@ -40,7 +40,10 @@ class Journal(Struct, frozen=True, omit_defaults=True):
     idleness: tuple[Idleness, ...] = ()  # one for each attempt and sub-job that was measured
 
     def output_of(self, attempt: int) -> Output | None:
-        return next((each for each in reversed(self.outputs) if each.attempt == attempt), None)
+        for output in self.outputs:
+            if output.attempt == attempt:
+                return output
+        return None
 
     def diverged_at(self, start: float = 0.0, end: float = math.inf) -> float | None:
         """Give when a loss stopped being finite, if it had not recovered by `end`."""
@@ -70,5 +73,7 @@ class Journal(Struct, frozen=True, omit_defaults=True):
 
     @property
     def last_saved_at(self) -> float | None:
+        if not (self.intervals or self.checkpoints):
+            return None
         ends = (save.end for save in self.saves)
         return latest(*ends, *(checkpoint.at for checkpoint in self.checkpoints))

@@ -8,7 +8,7 @@ from agent.model.causes import RootCause
 from agent.model.states import FailureReason, Kind, Outcome, State
 
 
-class LedgerRow(Struct, frozen=True, gc=False):
+class LedgerRow(Struct, frozen=True, array_like=True, gc=False):
     """The fields are the table's columns, in order. None always means "not known"."""
 
     source: str

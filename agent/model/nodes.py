@@ -1,7 +1,6 @@
 """Writes the names of many nodes as one short text, such as `gpu[001-128],spare7`, and back."""
 
 import re
-from collections.abc import Iterable
 from functools import lru_cache
 from itertools import groupby
 from urllib.parse import unquote
@@ -11,7 +10,8 @@ _RANGE = re.compile(r"(.*)\[([0-9]+)-([0-9]+)\]", re.DOTALL)
 _ESCAPES = {ord(mark): f"%{ord(mark):X}" for mark in "%,[]"}
 
 
-def folded(names: Iterable[str]) -> str:
+@lru_cache(maxsize=1024)
+def folded(names: tuple[str, ...]) -> str:
     """Give the text, in which names that count upwards share an entry. Their order is kept."""
 
     def series(item: tuple[int, str]) -> object:

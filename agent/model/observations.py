@@ -42,7 +42,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     rank: int | None = None
 
 
-class Wait(Struct, frozen=True, omit_defaults=True):
+class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
     """The platform's own account of why a job is pending. An empty one withdraws an earlier."""
 
     reason: PendingReason | None = None  # `UNKNOWN` if it gives one that we cannot map
@@ -54,7 +54,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     limit_label: str | None = None  # the jobs under its limit have the same value of this label
 
 
-class JobFacts(Struct, frozen=True, omit_defaults=True):
+class JobFacts(Struct, frozen=True, omit_defaults=True, gc=False):
     """One report on a job. None means "not stated", and never erases what is known."""
 
     job_id: str

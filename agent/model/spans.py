@@ -11,7 +11,7 @@ class SpanLink(Struct, frozen=True, array_like=True):
     attributes: Attributes
 
 
-class Span(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Span(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     source: str
     platform: str
     job_id: str  # the job whose removal also forgets this span

@@ -62,8 +62,7 @@ def team_in(labels: Mapping[str, str] | None) -> str | None:
     """Give a job's own team, however its label is capitalised."""
     if not labels:
         return None
-    named = (value for key, value in labels.items() if value and key.lower() == TEAM)
-    return labels.get(TEAM) or next(named, None)
+    return labels.get(TEAM) or next((v for k, v in labels.items() if v and k.lower() == TEAM), None)
 
 
 def own_account() -> str:

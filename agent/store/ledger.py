@@ -1,7 +1,10 @@
 """The ledger's table: one row for each attempt, which outlives the job's own record."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from types import NoneType
 
 from msgspec import convert
 from msgspec.structs import astuple
@@ -9,8 +12,10 @@ from msgspec.structs import astuple
 from agent.model.causes import RootCause
 from agent.model.ledger import Ending, LedgerRow
 from agent.model.nodes import unfolded
+from agent.model.states import FailureReason, Kind, Outcome, State
 from agent.tracking.state import LastRow
 
+_READ_AT_ONCE = 256
 _COLUMNS = LedgerRow.__struct_fields__
 _INSERT = (
     f"INSERT INTO ledger ({', '.join(_COLUMNS)}, duration_bucket, written_at)"
@@ -23,21 +28,31 @@ DURATION_BUCKETS: tuple[int, ...] = tuple(8**power for power in range(4, 12))
 ACTIVE_BUCKET = DURATION_BUCKETS[-1]
 _ACTIVE = f"WHERE source = ? AND duration_bucket = {ACTIVE_BUCKET} AND state IS NOT NULL"
 
+# sqlite3 takes a microsecond to find that a type has no adapter, and most of a row is of these.
+sqlite3.register_adapter(NoneType, {None: None}.get)
+sqlite3.register_adapter(bool, int)
+for _words in (Kind, State, Outcome, FailureReason, RootCause):
+    sqlite3.register_adapter(_words, str.__str__)
+
 
 def write(
-    db: sqlite3.Connection, source: str, job_id: str, rows: Sequence[LedgerRow], now: float
+    db: sqlite3.Connection, source: str, jobs: Mapping[str, Sequence[LedgerRow]], now: float
 ) -> None:
-    """Replace a job's rows, since later evidence can also change how many attempts it had."""
-    db.execute(
+    """Replace these jobs' rows, since later evidence can also change how many attempts one had."""
+    db.executemany(
         "DELETE FROM ledger WHERE source = ? AND job_id = ? AND attempt >= ?",
-        (source, job_id, rows[0].attempt),
+        ((source, job_id, rows[0].attempt) for job_id, rows in jobs.items()),
     )
-    db.executemany(_INSERT, [(*astuple(row), _duration_bucket(row), now) for row in rows])
+    add(db, chain.from_iterable(jobs.values()), now)
+
+
+def add(db: sqlite3.Connection, rows: Iterable[LedgerRow], now: float) -> None:
+    db.executemany(_INSERT, ((*astuple(row), _duration_bucket(row), now) for row in rows))
 
 
 def _duration_bucket(row: LedgerRow) -> int:
     length = (row.known_until or 0.0) - (row.first_at or 0.0)
-    return ACTIVE_BUCKET if row.state else next(b for b in DURATION_BUCKETS if b >= length)
+    return ACTIVE_BUCKET if row.state else DURATION_BUCKETS[bisect_left(DURATION_BUCKETS, length)]
 
 
 def note_last_poll(db: sqlite3.Connection, source: str, polled_at: float) -> None:
@@ -96,8 +111,9 @@ def endings(db: sqlite3.Connection, source: str, since: float, count: int) -> It
 
 
 def select(db: sqlite3.Connection, clauses: str, *values: object) -> Iterator[LedgerRow]:
-    for row in db.execute(f"SELECT {', '.join(_COLUMNS)} FROM ledger {clauses}", values):
-        yield convert(dict(zip(_COLUMNS, row, strict=True)), LedgerRow, strict=False)
+    rows = db.execute(f"SELECT {', '.join(_COLUMNS)} FROM ledger {clauses}", values)
+    while some := rows.fetchmany(_READ_AT_ONCE):
+        yield from convert(some, list[LedgerRow], strict=False)
 
 
 def jobs_named(db: sqlite3.Connection, name: str, limit: int) -> list[tuple[str, str]]:

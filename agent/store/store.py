@@ -170,8 +170,7 @@ class Store:
         for job, job_record in changes.archived:
             db.execute("DELETE FROM jobs WHERE source = ? AND job_id = ?", (source, job.job_id))
             archive.add(db, job, job_record)
-        for job_id, rows in changes.ledger.items():
-            ledger.write(db, source, job_id, rows, now)
+        ledger.write(db, source, changes.ledger, now)
         notifications.add(db, changes.notifications)
         if changes.touches_spans:
             self.outbox.offer(changes)

@@ -28,6 +28,7 @@ from agent.tracking.state import Draft, SourceState, StepContext
 from agent.tracking.working_set import WorkingSet, restarts_key
 
 NO_CHAIN = ChainPlace()
+_UNRELATED = Correlation()
 
 
 def correlate(jobs: WorkingSet, moved: Collection[str], context: StepContext) -> set[str]:
@@ -50,7 +51,7 @@ def correlate(jobs: WorkingSet, moved: Collection[str], context: StepContext) ->
     for job_id, job in affected.items():
         if job.chain != NO_CHAIN:
             continue
-        fed_by, restart = found.get(job_id) or Correlation()
+        fed_by, restart = found.get(job_id, _UNRELATED)
         leader = (jobs.job(fed_by.job_id) if fed_by else None) or job
         run_id = job.facts.workflow_id or leader.facts.workflow_id or leader.job_id
         if _place(jobs, job, run_id=run_id, fed_by=fed_by, inferred_restart=restart):
@@ -69,12 +70,15 @@ class _Chaining:
 
     def link(self, moved: Iterable[str]) -> set[str]:
         """Give the ids of the jobs that changed."""
-        waiting = set()
+        waiting: set[str] = set()
         for job in filter(None, map(self._jobs.job, moved)):
             if family := job.facts.family:
-                waiting |= {*nearest(self._ids(followers_key(family)), job.job_id, later=True)}
-                waiting |= {job.job_id} if job.chain.follows or may_follow(job) else set()
-                waiting.update(filter(None, [job.chain.next_job_id]))
+                if followers := self._ids(followers_key(family)):
+                    waiting.update(nearest(followers, job.job_id, later=True))
+                if job.chain.follows or may_follow(job):
+                    waiting.add(job.job_id)
+                if job.chain.next_job_id:
+                    waiting.add(job.chain.next_job_id)
         for job_id in sorted(waiting, key=id_order):
             following: str | None = job_id
             while following:
@@ -125,7 +129,8 @@ def _supersede(jobs: WorkingSet, affected: Iterable[str], nearby: Iterable[str])
     return {
         job.job_id
         for job in filter(None, map(jobs.job, affected))
-        if _place(jobs, job, superseded_by=successors.get(job.job_id))
+        if job.superseded_by != successors.get(job.job_id)
+        and _place(jobs, job, superseded_by=successors.get(job.job_id))
     }
 
 
@@ -134,7 +139,8 @@ def _place(jobs: WorkingSet, job: PlacedJob, **fields: object) -> bool:
     record = jobs.record(job.job_id)
     if record is None or (place := replace(record.place, **fields)) == record.place:
         return False
-    jobs.put(replace(job, **fields), replace(record, place=place))
+    moved, record = replace(job, **fields), replace(record, place=place)
+    (jobs.put if moved == job else jobs.place)(moved, record)  # most are placed where they were
     return True
 
 
@@ -180,11 +186,12 @@ def restarts_of_runs(
     for job_id in touched:
         old, new = before.jobs.get(job_id), jobs.jobs.get(job_id)
         if not (old and new and old.run_id == new.run_id and old.restarts == new.restarts):
-            runs.update(job.run_id for job in (old, new) if job)
+            runs.update([job.run_id for job in (old, new) if job])
     restarts = Draft(before.restarts)
     for run_id in runs:
-        in_memory = jobs.groups.members(run_id) or jobs.jobs.get(run_id)
-        ids = jobs.member_ids(restarts_key(run_id)) if in_memory else ()
-        members = filter(None, map(jobs.job, sorted(ids)))
-        restarts.put(run_id, (ids and restarts_of(members)) or None)
+        ids = jobs.member_ids(restarts_key(run_id))
+        if ids and (jobs.groups.members(run_id) or jobs.jobs.get(run_id)):
+            restarts.put(run_id, restarts_of(filter(None, map(jobs.job, sorted(ids)))) or None)
+        elif run_id in before.restarts:
+            restarts.put(run_id, None)
     return restarts.publish()

@@ -33,7 +33,7 @@ Value = TypeVar("Value")
 TimeRange = tuple[float, float]  # a start and an end
 
 
-class Place(Struct, frozen=True, omit_defaults=True):
+class Place(Struct, frozen=True, omit_defaults=True, gc=False):
     """A job's place in its run. It is kept so that the job can be read without its neighbours."""
 
     run_id: str | None = None  # None until it has been placed
@@ -43,7 +43,7 @@ class Place(Struct, frozen=True, omit_defaults=True):
     chain: ChainPlace = ChainPlace()
 
 
-class Waiting(Struct, frozen=True, omit_defaults=True):
+class Waiting(Struct, frozen=True, omit_defaults=True, gc=False):
     """What has been concluded and forecast about a job's wait in the queue."""
 
     last_known_reason: LastKnownReason | None = None
@@ -53,7 +53,7 @@ class Waiting(Struct, frozen=True, omit_defaults=True):
     deadline: Deadline | None = None
 
 
-class Counting(Struct, frozen=True, omit_defaults=True):
+class Counting(Struct, frozen=True, omit_defaults=True, gc=False):
     """Which of a job's attempts and operations have been counted, so that none is twice."""
 
     final_seen_at: float | None = None
@@ -64,7 +64,7 @@ class Counting(Struct, frozen=True, omit_defaults=True):
     ledger_offset: int = 0  # the ledger's rows below this are of a pruned job with the same id
 
 
-class Tracing(Struct, frozen=True, omit_defaults=True):
+class Tracing(Struct, frozen=True, omit_defaults=True, gc=False):
     """Which of a job's spans have gone to the outbox."""
 
     trace_id: str | None = None  # frozen once the job has a span
@@ -81,7 +81,7 @@ class Tracing(Struct, frozen=True, omit_defaults=True):
     markers: int = 0
 
 
-class JobRecord(Struct, frozen=True, omit_defaults=True):
+class JobRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """The stored form of a job: its evidence, and what has been decided and done about it."""
 
     evidence: Evidence = Evidence()
@@ -246,6 +246,8 @@ class Draft(Generic[Key, Value]):
 
     def publish(self) -> HashTrieMap[Key, Value]:
         table, changes = self._published, self._changes.items()
+        if not table:
+            return table.update({k: v for k, v in changes if v is not None}) or table
         if new := {k: v for k, v in changes if v is not None and v is not table.get(k)}:
             table = table.update(new)
         for key, value in changes:
@@ -258,27 +260,30 @@ class IndexDraft(Generic[Key]):
     """Changes to a published index, which gives the ids of the jobs that have each key."""
 
     def __init__(self, published: HashTrieMap[Key, tuple[str, ...]]) -> None:
-        self._published = published
-        self._changed: dict[Key, set[str]] = {}
+        self._draft = Draft(published)
+        self._opened: dict[Key, set[str]] = {}  # most keys have one job, and never need a set
 
     def members(self, key: Key) -> Collection[str]:
-        return self._changed[key] if key in self._changed else self._published.get(key, ())
+        return self._opened[key] if key in self._opened else self._draft.get(key) or ()
 
     def move(self, job_id: str, old_keys: Collection[Key], new_keys: Collection[Key]) -> None:
         for key in old_keys:
             if key not in new_keys:
-                self._opened(key).discard(job_id)
+                self._open(key).discard(job_id)
         for key in new_keys:
-            if key not in old_keys:
-                self._opened(key).add(job_id)
+            if key in old_keys:
+                continue
+            if key in self._opened or self._draft.get(key):
+                self._open(key).add(job_id)
+            else:
+                self._draft.put(key, (job_id,))
 
-    def _opened(self, key: Key) -> set[str]:
-        if key not in self._changed:
-            self._changed[key] = set(self._published.get(key, ()))
-        return self._changed[key]
+    def _open(self, key: Key) -> set[str]:
+        if key not in self._opened:
+            self._opened[key] = set(self._draft.get(key) or ())
+        return self._opened[key]
 
     def publish(self) -> HashTrieMap[Key, tuple[str, ...]]:
-        draft = Draft(self._published)
-        for key, members in self._changed.items():
-            draft.put(key, tuple(members) or None)
-        return draft.publish()
+        for key, members in self._opened.items():
+            self._draft.put(key, tuple(members) or None)
+        return self._draft.publish()

@@ -4,10 +4,9 @@ A step looks only at the jobs that the batch or the time has changed, and at the
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -43,7 +42,7 @@ from agent.tracking.state import (
     StepContext,
 )
 from agent.tracking.traces.emission import emit_job_spans, root_span_of
-from agent.tracking.working_set import WorkingSet, group_keys
+from agent.tracking.working_set import WorkingSet
 
 _REMEMBERED_REJECTIONS = 32
 _NEW_RECORD = JobRecord()
@@ -109,7 +108,6 @@ class _Step:
         self._due, self._first_due = Draft(state.due), math.inf
         self._awaiting_pass = Draft(state.awaiting_pass)
         self._finished, self._history = Draft(state.finished), Draft(state.history)
-        self._touched_by_run: defaultdict[str, dict[str, PlacedJob]] = defaultdict(dict)
         self._attempts: dict[str, dict[str, int]] = {}
         self._leaving: list[str] = []
         self._idle_traces: set[str] = set()
@@ -119,8 +117,8 @@ class _Step:
         by_job: defaultdict[str, list[Observation]] = defaultdict(list)
         for seen in batch.observations:
             by_job[seen.job_id].append(seen)
-        for job_id, observations in by_job.items():
-            self._absorb(job_id, observations)
+        for job_id in list(by_job):
+            self._absorb(job_id, by_job.pop(job_id))
         context = self._context
         if context.record.jobs_seen < FEWEST_STARTS:
             new = sum(self._set.committed_record(job_id) is None for job_id in self._touched)
@@ -150,8 +148,10 @@ class _Step:
                 if job_id in self._before.records:
                     self._set.records.put(job_id, replace(stored, evidence=evidence))
                 return
-        rejected = (*record.rejected_times, *sorted(ahead))[-_REMEMBERED_REJECTIONS:]
-        if self._resolve(job_id, replace(record, evidence=evidence, rejected_times=rejected)):
+        if ahead:
+            rejected = (*record.rejected_times, *sorted(ahead))[-_REMEMBERED_REJECTIONS:]
+            record = replace(record, rejected_times=rejected)
+        if self._resolve(job_id, replace(record, evidence=evidence)) and ahead:
             self._reject(job_id, ahead)
 
     def _reject(self, job_id: str, times: Iterable[float]) -> None:
@@ -175,7 +175,7 @@ class _Step:
         """Work a job out from its record. Give False for one that was pruned, and is ignored."""
         dependencies = filter(None, map(self._set.job, dependencies_in(record.evidence)))
         job = resolve(job_id, record.evidence, self._context, list(dependencies))
-        known, stored = self._set.committed_job(job_id), self._set.committed_record(job_id)
+        stored, known = self._set.committed(job_id)
         if stored is None:
             last_row = self._archive.last_row(job_id)
             if self._was_pruned(job, last_row):
@@ -196,9 +196,7 @@ class _Step:
         elif self._context.source.polls_jobs:
             # A poll that only repeats itself must not make views render the job again.
             job = replace(job, facts=known.facts, sub_jobs=known.sub_jobs)
-        job = placed(job, record, known)
-        keys = group_keys(job, record.tracing.trace_id, self._context)
-        self._set.put(replace(job, group_keys=keys), record)
+        self._set.place(placed(job, record, known), record)
         self._touched.add(job_id)
         return True
 
@@ -226,12 +224,10 @@ class _Step:
 
     def finish(self, inventory: InventoryCache) -> SourceState:
         # A job's span links to the span of the job that fed it, so that one goes first.
-        jobs = list(filter(None, map(self._set.job, self._touched)))
-        for job in jobs:
-            if job.run_id != job.job_id:
-                self._touched_by_run[job.run_id][job.job_id] = job
-        for job in sorted(jobs, key=lambda job: (job.fed_by is not None, job.job_id)):
-            self._update(job)
+        jobs = filter(None, map(self._set.job, sorted(self._touched)))
+        waiting = deque(sorted(jobs, key=lambda job: job.fed_by is not None))
+        while waiting:  # each is let go as it is decided, since there may be tens of thousands
+            self._update(waiting.popleft())
         for trace_id in sorted(self._idle_traces) if self._context.policy.tracing else ():
             self._close_trace(trace_id)
         self._retire()
@@ -258,17 +254,15 @@ class _Step:
 
     def _update(self, undecided: PlacedJob) -> None:
         job_id, context = undecided.job_id, self._context
-        known, stored = self._set.committed_job(job_id), self._set.committed_record(job_id)
+        stored, known = self._set.committed(job_id)
         record = self._set.record(job_id) or _NEW_RECORD
         update = update_job(undecided, record, context, changed=job_id in self._changed)
         feeder = self._set.decided_job(undecided.fed_by.job_id) if undecided.fed_by else None
         emit_job_spans(update, known, feeder, self._samples.get(job_id, ()), self.changes)
-        has_work_left = partial(self._has_work_left, undecided)
-        events = new_events(update, self._set.members, self._attempts_in, has_work_left)
-        subscriptions = context.policy.subscriptions
-        self.changes.notifications += notifications_of(events, subscriptions, context.now)
-        job = replace(update.job, group_keys=group_keys(update.job, update.job.trace_id, context))
-        self._set.decided(known if known == job else job, update.record)  # views cache by identity
+        if events := new_events(update, self._set.members, self._attempts_in, self._has_work_left):
+            subscriptions = context.policy.subscriptions
+            self.changes.notifications += notifications_of(events, subscriptions, context.now)
+        job = self._set.decided(update.job, update.record, known)
         restored = stored is not None and job_id not in self._before.records
         if restored:
             self.changes.restored.append(job_id)
@@ -292,8 +286,7 @@ class _Step:
     def _attempts_in(self, run_id: str) -> dict[str, int]:
         # Once for each run, since a whole chain may be cancelled at once.
         if run_id not in self._attempts:
-            # A job that has joined the run in this step is not in its index yet.
-            members = (self._set.members([run_id]) | self._touched_by_run[run_id]).values()
+            members = self._set.members([run_id]).values()
             self._attempts[run_id] = latest_attempts(j for j in members if j.run_id == run_id)
         return self._attempts[run_id]
 

@@ -86,7 +86,7 @@ def prepare(folder: Path) -> None:
     db = database.connect(state / database.STATE_FILE)
     with db:
         for rows in _jobs(now):
-            ledger.write(db, "cerebras", rows[0].job_id, rows, now)
+            ledger.add(db, rows, now)
             jobs += 1
             seconds += sum(row.held_seconds * (row.accelerators or 0) for row in rows)
     db.close()

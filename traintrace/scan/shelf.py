@@ -48,7 +48,7 @@ class Shelf(Store):
     def put(self, job: Job, evidence: Evidence, context: StepContext) -> None:
         row = job.source, job.job_id, msgpack.encode(evidence)
         self.db.execute("REPLACE INTO shelf VALUES (?, ?, ?)", row)
-        ledger.write(self.db, job.source, job.job_id, ledger_rows(job, 0, context), context.now)
+        ledger.write(self.db, job.source, {job.job_id: ledger_rows(job, 0, context)}, context.now)
 
 
 class ShelvedJobs(Mapping[str, Job]):

@@ -78,9 +78,10 @@ class StuckAfter(Section, frozen=True, kw_only=True):
 
     def pending_for(self, reason: PendingReason | None) -> float | None:
         """Give the seconds for which a job may wait, or None if they are to be learned."""
-        chosen = (getattr(self, reason, None), REASONS[reason].patience) if reason else ()
-        otherwise = None if self.pending == AUTO else self.pending
-        return next((limit for limit in chosen if limit is not None), otherwise)
+        for limit in (getattr(self, reason, None), REASONS[reason].patience) if reason else ():
+            if limit is not None:
+                return float(limit)
+        return None if self.pending == AUTO else self.pending
 
 
 class CollectorSettings(Section, frozen=True, kw_only=True):

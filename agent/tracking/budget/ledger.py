@@ -9,6 +9,7 @@ from agent.model.budget import Category
 from agent.model.job import Attempt, Job, Phase
 from agent.model.ledger import LedgerRow
 from agent.model.nodes import folded
+from agent.model.observations import Failure
 from agent.model.states import ACTIVE, FailureReason, Origin, Outcome, State
 from agent.model.values import earliest, latest
 from agent.tracking.budget.stretches import attempt_stretches, is_loss_unknown, totals
@@ -16,6 +17,7 @@ from agent.tracking.conditions.due import is_expected
 from agent.tracking.state import StepContext
 
 _PROGRESS_WRITTEN_EVERY = 30.0
+_UNEXPLAINED = Failure()
 _GROWING = dict.fromkeys(
     (
         "held_until",
@@ -42,14 +44,13 @@ def worth_writing(new: Sequence[LedgerRow], old: Sequence[LedgerRow]) -> bool:
 
 
 def ledger_rows(job: Job, offset: int, context: StepContext) -> tuple[LedgerRow, ...]:
-    return tuple(_row(job, attempt, offset, context) for attempt in job.attempts)
+    return tuple([_row(job, attempt, offset, context) for attempt in job.attempts])
 
 
 def _row(job: Job, attempt: Attempt, offset: int, context: StepContext) -> LedgerRow:
     facts = job.facts
     starts = {phase.name: phase.start for phase in reversed(attempt.phases)}
     is_first, is_last = attempt is job.attempts[0], attempt is job.attempts[-1]
-    reason = attempt.failure.reason if attempt.failure else FailureReason.UNKNOWN
     queued_at = starts.get(State.PENDING, job.submitted_at if is_first else None)
     eligible_at = job.eligible_at if is_last else attempt.eligible_at
     holding = [phase for phase in attempt.phases if phase.name is not State.PENDING]
@@ -84,7 +85,9 @@ def _row(job: Job, attempt: Attempt, offset: int, context: StepContext) -> Ledge
         if is_last
         else attempt.ended_at,
         outcome=attempt.outcome,
-        failure_reason=reason if attempt.outcome is Outcome.FAILED else None,
+        failure_reason=(attempt.failure or _UNEXPLAINED).reason
+        if attempt.outcome is Outcome.FAILED
+        else None,
         eligible_at=eligible_at if (eligible_at or 0.0) >= (queued_at or 0.0) else None,
         time_limit=facts.time_limit,
         state=job.state if is_last and job.active else None,

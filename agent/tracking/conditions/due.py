@@ -27,19 +27,24 @@ _RECENT_FAILURE_SECONDS = 86400.0
 _PACE_SECONDS, _PACE_SHARE = 300.0, 0.05  # of the time limit, if that is less
 _STALE_SECONDS = 3 * LONGEST_GAP_SECONDS
 _GRAVITY = {name: rank for rank, name in enumerate(ConditionName)}
+_stuck_pending = partial(
+    Condition, ConditionName.STUCK_PENDING, clock=Clock.JOBS, occasion=State.PENDING
+)
 
 
 def conditions_of(job: PlacedJob, record: JobRecord, context: StepContext) -> tuple[Condition, ...]:
     """Give the conditions that hold, and those that will if nothing changes, gravest first."""
-    return tuple(
-        replace(
-            due,
-            holds=due.clock is None
-            or due.due_at <= min(context.read_through(due.clock), due.checked_through),
-        )
-        for due in sorted(_due(job, record, context), key=lambda due: _GRAVITY[due.name])
-        if due.due_at < math.inf
-    )
+    found = []
+    for due in _due(job, record, context):
+        read = min(context.read_through(due.clock), due.checked_through) if due.clock else math.inf
+        if due.due_at < math.inf:
+            found.append(replace(due, holds=True) if due.due_at <= read else due)
+    found.sort(key=_gravity)
+    return tuple(found)
+
+
+def _gravity(condition: Condition) -> int:
+    return _GRAVITY[condition.name]
 
 
 def failure_matters_until(job: PlacedJob, record: JobRecord) -> float:
@@ -86,7 +91,7 @@ def _due(job: PlacedJob, record: JobRecord, context: StepContext) -> Iterator[Co
             yield from (due for due in _while_running(job, context) if due.due_at <= read_through)
             yield from _unused(job)
     training = job.journal.training
-    if job.active and training and training[-1].at >= job.attempts[-1].extent[0]:
+    if training and job.active and training[-1].at >= job.attempts[-1].extent[0]:
         yield from _of_training(job)
 
 
@@ -128,41 +133,40 @@ def _while_pending(job: PlacedJob, record: JobRecord, context: StepContext) -> I
     known, policy = record.waiting.last_known_reason, context.policy
     if (since := _in_phase_since(job)) is None:
         return
-    stuck = partial(Condition, occasion=job.state)
     if known and known.reason is PendingReason.UNSCHEDULABLE:
-        yield stuck(
-            ConditionName.UNSCHEDULABLE, known.since + policy.unschedulable_after, Clock.JOBS
-        )
+        due_at = known.since + policy.unschedulable_after
+        yield Condition(ConditionName.UNSCHEDULABLE, due_at, Clock.JOBS, occasion=job.state)
     if known and known.reason is PendingReason.IDLE_CAPACITY:
-        yield stuck(
-            ConditionName.IDLE_CAPACITY, known.since + policy.idle_capacity_after, Clock.CAPACITY
-        )
+        due_at = known.since + policy.idle_capacity_after
+        yield Condition(ConditionName.IDLE_CAPACITY, due_at, Clock.CAPACITY, occasion=job.state)
     eligible_at = max(since, job.facts.eligible_at or record.waiting.released_at or 0.0)
     limits, reason = context.source.settings.stuck_after, _reason_to_wait(job, record)
     if (patience := limits.pending_for(reason)) is not None:
-        yield stuck(ConditionName.STUCK_PENDING, eligible_at + patience, Clock.JOBS)
+        yield _stuck_pending(eligible_at + patience)
         return
-    given = deadline_in_force(job, record, context)
-    deadline = given or Deadline(job.attempts[-1].number, None)
+    deadline = _forecasters_deadline(job, record) or Deadline(job.attempts[-1].number, None)
     due_at = deadline.due_at(eligible_at, limits.pending_without_history)
     # A poll can pass the deadline and also bring the history or the start that puts it off. So
     # the forecaster looks first, or the alert would fire and then resolve.
     is_latest = due_at >= eligible_at + LONGEST_DEADLINE
     has_history = deadline.usual is not None or context.record.jobs_seen >= FEWEST_STARTS
     may_move = policy.forecasting and has_history and waits_its_turn(job, known) and not is_latest
-    checked = deadline.checked_through if may_move else math.inf
-    yield stuck(ConditionName.STUCK_PENDING, due_at, Clock.JOBS, checked_through=checked)
+    yield _stuck_pending(due_at, checked_through=deadline.checked_through if may_move else math.inf)
 
 
 def deadline_in_force(job: PlacedJob, record: JobRecord, context: StepContext) -> Deadline | None:
     """Give the forecaster's deadline for this wait, unless the site has set a limit for it."""
-    deadline = record.waiting.deadline
-    if not (
-        deadline and job.state is State.PENDING and deadline.attempt == job.attempts[-1].number
-    ):
+    if (deadline := _forecasters_deadline(job, record)) is None:
         return None
     fixed = context.source.settings.stuck_after.pending_for(_reason_to_wait(job, record))
     return deadline if fixed is None else None
+
+
+def _forecasters_deadline(job: PlacedJob, record: JobRecord) -> Deadline | None:
+    deadline = record.waiting.deadline
+    if deadline and job.state is State.PENDING and deadline.attempt == job.attempts[-1].number:
+        return deadline
+    return None
 
 
 def _reason_to_wait(job: PlacedJob, record: JobRecord) -> PendingReason | None:

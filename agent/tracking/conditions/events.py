@@ -36,7 +36,7 @@ def new_events(
     update: JobUpdate,
     members: _Members,
     attempts_in: Callable[[str], Mapping[str, int]],
-    has_work_left: Callable[[], bool],
+    has_work_left: Callable[[Job], bool],
 ) -> list[JobEvent]:
     """Give the events that the job has not had yet.
 
@@ -45,7 +45,8 @@ def new_events(
     `has_work_left` says whether another job of its run is active, or its end is not yet settled.
     """
     job, notified = update.job, update.record.notified
-    if job.predates_agent or update.context.policy.is_scan:
+    only_waits = job.active and not (job.started_at or job.gravest_condition)
+    if only_waits or job.predates_agent or update.context.policy.is_scan:
         return []
     found: dict[str, _Found] = {}
     for event, occasion in (*_start(update), *_troubles(update), *_end(update, members)):
@@ -69,7 +70,7 @@ def new_events(
     # Nobody wants a message for each task of a sweep.
     ends = [each for each in events if each.kind in (FINISHED, FAILED)]
     troubles = [each for each in events if each.condition]
-    if not ends or has_work_left():
+    if not ends or has_work_left(job):
         return troubles
     return [*troubles, _summary(ends[0], [job, *_rest_of_run(job, members)], update)]
 

@@ -19,6 +19,7 @@ from agent.model.observations import (
 from agent.model.states import Origin
 from agent.model.values import latest_credible
 
+_REPORTS = (JobFacts, SubJobFacts)
 # These make sense without the time. Any other observation is left out whole.
 _OPTIONAL_TIMES: dict[type, tuple[str, ...]] = {
     JobFacts: ("submitted_at", "ended_at", "provisional_until"),
@@ -37,10 +38,12 @@ def without_future_times(
     rejected: set[float] = set()
     for seen in observations:
         if (names := _OPTIONAL_TIMES.get(type(seen))) is not None:
-            ahead = {name: at for name in names if (at := getattr(seen, name)) and at > limit}
-            rejected.update(ahead.values())
-            mended: dict[str, float | None] = dict.fromkeys(ahead)
-            if isinstance(seen, JobFacts | SubJobFacts) and seen.at > limit:
+            mended: dict[str, float | None] = {}
+            for name in names:
+                if (at := getattr(seen, name)) and at > limit:
+                    rejected.add(at)
+                    mended[name] = None
+            if isinstance(seen, _REPORTS) and seen.at > limit:
                 # A log's report must not outrank the lines after it, whose times are earlier.
                 rejected.add(seen.at)
                 mended["at"] = read_at if seen.origin is Origin.API else 0.0

@@ -42,7 +42,7 @@ class Ending(Struct, frozen=True, array_like=True, gc=False):
     node_list: str = ""  # folded
 
 
-class Evidence(Struct, frozen=True, omit_defaults=True):
+class Evidence(Struct, frozen=True, omit_defaults=True, gc=False):
     reports: tuple[JobFacts, ...] = ()  # best first
     sub_job_reports: dict[str, tuple[SubJobFacts, ...]] = {}
     transitions: tuple[Transition, ...] = ()
@@ -55,26 +55,24 @@ class Evidence(Struct, frozen=True, omit_defaults=True):
 def merge(evidence: Evidence, observations: Iterable[Observation]) -> Evidence:
     reports: list[JobFacts] = []
     transitions: list[Transition] = []
-    sub_job_reports = dict(evidence.sub_job_reports)
-    logs = dict(evidence.logs)
+    sub_job_reports, logs = evidence.sub_job_reports.copy(), evidence.logs.copy()
     missing_at = evidence.missing_at
     others: list[Observation] = []
     for seen in observations:
-        match seen:
-            case JobFacts():
-                reports.append(seen)
-            case Transition():
-                transitions.append(seen)
-            case SubJobFacts():
-                known = sub_job_reports.get(seen.sub_job_id, ())
-                sub_job_reports[seen.sub_job_id] = _still_telling([*known, seen])
-            case OperationLog():
-                key = (seen.sub_job_id, seen.log_id)
-                logs[key] = _larger(logs[key], seen) if key in logs else seen
-            case JobMissing():
-                missing_at = latest(missing_at, seen.at)
-            case _:
-                others.append(seen)
+        if isinstance(seen, Transition):
+            transitions.append(seen)
+        elif isinstance(seen, JobFacts):
+            reports.append(seen)
+        elif isinstance(seen, SubJobFacts):
+            known = sub_job_reports.get(seen.sub_job_id, ())
+            sub_job_reports[seen.sub_job_id] = _still_telling([*known, seen])
+        elif isinstance(seen, OperationLog):
+            key = (seen.sub_job_id, seen.log_id)
+            logs[key] = _larger(logs[key], seen) if key in logs else seen
+        elif isinstance(seen, JobMissing):
+            missing_at = latest(missing_at, seen.at)
+        else:
+            others.append(seen)
     return Evidence(
         reports=_still_telling([*evidence.reports, *reports]) if reports else evidence.reports,
         sub_job_reports=sub_job_reports or evidence.sub_job_reports,  # jobs share an empty one
@@ -113,13 +111,13 @@ def _with_endings(known: tuple[Ending, ...], reports: Iterable[JobFacts]) -> tup
             folded(report.systems or ()),
         )
         for report in reports
-        if report.origin is Origin.API
-        and report.ended_at
+        if report.ended_at
+        and report.origin is Origin.API
         and report.state
         and report.state in FINAL
     ]
-    if not new:
-        return known
+    if not new or len(known) + len(new) == 1:
+        return (*known, *new)
     last_told_first = sorted((*known, *new), key=lambda e: (e.told_at, _canonical(e)), reverse=True)
     first_told = {ending.at: ending for ending in last_told_first}
     return tuple(first_told[at] for at in sorted(first_told)[-_MAX_TRANSITIONS:])

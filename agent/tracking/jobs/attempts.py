@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from agent.collect.plugin.readings import restart_cause
-from agent.model.job import Attempt, Phase
+from agent.model.job import Attempt, Phase, placed_phase
+from agent.model.journal import Journal
 from agent.model.nodes import unfolded
 from agent.model.observations import Failure, JobFacts, Restart, Transition
-from agent.model.states import FINAL, FailureReason, Origin, Outcome, RestartCause, State
+from agent.model.states import ACTIVE, FINAL, FailureReason, Origin, Outcome, RestartCause, State
+from agent.tracking.evidence.journal import with_restarts
 from agent.tracking.evidence.merge import Ending, Evidence
+from agent.tracking.jobs.failures import with_root_cause
 
 SAME_INCIDENT_SECONDS = 300.0  # between a restart, and the change of attempt that it caused
+_ATTEMPT = attrgetter("attempt")
 
 
 def attempts_of(
     steps: Sequence[Transition],
-    phases: Sequence[Phase],
+    phases: tuple[Phase, ...],
     evidence: Evidence,
     *,
     facts: JobFacts,
@@ -26,14 +31,14 @@ def attempts_of(
 ) -> tuple[Attempt, ...]:
     """Give at least one attempt, since a job with no known times has still made one."""
     last = steps[-1].attempt if steps else 0
-    of_attempt: dict[int, list[Phase]] = {}
-    for phase in phases:
-        of_attempt.setdefault(phase.attempt, []).append(phase)
+    of_attempt: dict[int, tuple[Phase, ...]] = {last: phases}
     attempts: list[Attempt] = []
-    if len(of_attempt) > 1 or last:
+    if last or any(map(_ATTEMPT, phases)):
+        in_order = groupby(sorted(phases, key=_ATTEMPT), _ATTEMPT)
+        of_attempt = {number: tuple(own) for number, own in in_order}
         told = {ending.at: ending for ending in evidence.endings}
-        for number, group in groupby(steps, key=lambda step: step.attempt):
-            own, end = tuple(of_attempt.get(number, ())), list(group)[-1]
+        for number, group in groupby(steps, _ATTEMPT):
+            own, end = of_attempt.get(number, ()), list(group)[-1]
             if number >= last or (attempts and number <= attempts[-1].number):
                 continue
             if end.state in FINAL:
@@ -58,10 +63,10 @@ def attempts_of(
                 left_at = (own[-1].end if own else None) or end.at
                 outcome = _giving_way(_cause(evidence.journal.restarts, number, left_at))
                 attempt = Attempt(number, own, facts.accelerators, outcome, left_at)
-            attempts.append(attempt)
-    own = tuple(of_attempt.get(last, ()))
+            attempts.append(with_root_cause(attempt, evidence.journal))
+    own = of_attempt.get(last, ())
     # Until a requeued job starts again, its facts name the nodes of the attempt before.
-    only_waited = attempts and all(phase.name is State.PENDING for phase in own)
+    only_waited = attempts and placed_phase(own) is None
     current = Attempt(
         last,
         own,
@@ -72,7 +77,7 @@ def attempts_of(
         is_last=True,
         nodes=() if only_waited else facts.systems or (),
     )
-    return (*attempts, current)
+    return (*attempts, current if state in ACTIVE else with_root_cause(current, evidence.journal))
 
 
 def _cause(restarts: Sequence[Restart], number: int, left_at: float) -> RestartCause | None:
@@ -90,7 +95,7 @@ def _giving_way(cause: RestartCause | None) -> Outcome:
     return Outcome.PREEMPTED if cause is RestartCause.PREEMPTED else Outcome.RESTARTED
 
 
-def requeue_restarts(
+def _requeue_restarts(
     job_id: str, attempts: Sequence[Attempt], *, inferred: bool
 ) -> Iterator[Restart]:
     """Give a restart for each requeue after an end, and for any other `inferred` attempt.
@@ -114,16 +119,19 @@ def requeue_restarts(
             yield Restart(job_id, following.number, at)
 
 
-def unplanned(
-    restarts: Sequence[Restart], attempts: Sequence[Attempt], *, recurring: bool
+def own_restarts(
+    facts: JobFacts, journal: Journal, attempts: Sequence[Attempt], inferred: bool
 ) -> tuple[Restart, ...]:
-    """Give the restarts, without planned ones: after a success, or by a timetable."""
+    """Give a job's restarts, without planned ones: after a success, or by a timetable."""
+    if not (journal.restarts or len(attempts) > 1):
+        return ()
+    requeues = list(_requeue_restarts(facts.job_id, attempts, inferred=inferred))
     after_success = {each.number + 1 for each in attempts[:-1] if each.outcome is Outcome.SUCCEEDED}
     return tuple(
         restart
-        for restart in restarts
+        for restart in with_restarts(journal.restarts, requeues)
         if restart.cause not in (RestartCause.RESCHEDULED, RestartCause.UNKNOWN)
-        or not (recurring or restart.attempt in after_success)
+        or not (facts.recurring or restart.attempt in after_success)
     )
 
 
@@ -138,6 +146,8 @@ def failure_in(reports: Sequence[JobFacts], since: float) -> Failure | None:
 
 def clearest(failures: Sequence[Failure]) -> Failure:
     """Give one failure with the best of each: the platform may know the node, a log the cause."""
+    if len(failures) == 1:
+        return failures[0]
     vague = (FailureReason.UNKNOWN, FailureReason.ERROR_EXIT)
     ranked = sorted(
         failures, key=lambda told: (told.message is None, -told.specificity, told.reason in vague)

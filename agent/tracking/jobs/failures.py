@@ -18,7 +18,7 @@ _WEAK = (RootCause.UNKNOWN, RootCause.KILLED)
 def with_root_cause(attempt: Attempt, journal: Journal) -> Attempt:
     """Give an attempt that is over its root cause. It may have one although it exited with 0."""
     told = attempt.failure
-    if attempt.outcome is Outcome.CANCELLED or not (told or journal.training or journal.outputs):
+    if not (told or journal.training or journal.outputs) or attempt.outcome is Outcome.CANCELLED:
         return attempt
     output = journal.output_of(attempt.number)
     shown = output.failure if output and (output.crashed or attempt.outcome in _MAY_FAIL) else None

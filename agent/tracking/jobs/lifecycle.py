@@ -23,6 +23,7 @@ from agent.tracking.state import JobRecord, StepContext
 from agent.tracking.traces.spans import extent_of, first_attempt_of_span, trace_id_of
 
 _LONGEST_PROVISIONAL_SECONDS = 3600.0  # in case the time was read in the wrong zone
+_PLACED_FIELDS = len(PlacedJob.__struct_fields__)
 
 
 Stage = TypeVar("Stage", bound=PlacedJob)
@@ -45,13 +46,13 @@ class _Update(Generic[Stage]):
         self.record = replace(self.record, **fields)
 
     def note_waiting(self, **fields: object) -> None:
-        self.note(waiting=replace(self.record.waiting, **fields))
+        self.record = replace(self.record, waiting=replace(self.record.waiting, **fields))
 
     def note_counting(self, **fields: object) -> None:
-        self.note(counting=replace(self.record.counting, **fields))
+        self.record = replace(self.record, counting=replace(self.record.counting, **fields))
 
     def note_tracing(self, **fields: object) -> None:
-        self.note(tracing=replace(self.record.tracing, **fields))
+        self.record = replace(self.record, tracing=replace(self.record.tracing, **fields))
 
     def has_come(self, at: float) -> bool:
         """Say whether a time has come. If it has not, the job is looked at again then."""
@@ -97,7 +98,7 @@ def placed(job: ResolvedJob, record: JobRecord, before: PlacedJob | None = None)
 def _decided(job: PlacedJob, record: JobRecord, context: StepContext) -> Job:
     waiting, counting, tracing = record.waiting, record.counting, record.tracing
     return Job(  # type: ignore[misc]
-        *astuple(job)[: len(PlacedJob.__struct_fields__)],
+        *astuple(job)[:_PLACED_FIELDS],
         conditions=conditions_of(job, record, context),
         last_known_reason=waiting.last_known_reason,
         eligible_at=job.facts.eligible_at or waiting.released_at,
@@ -135,17 +136,18 @@ def _note_what_is_new(update: _Undecided, *, changed: bool) -> None:
     if (first := first_attempt_of_span(job)) != update.record.tracing.first_attempt_of_span:
         update.note_tracing(first_attempt_of_span=first, span_sent=False, run_idle=False)
         update.note_counting(final_seen_at=None, failure_seen_at=None)
-    record = update.record
+    record, counting = update.record, update.record.counting
+    if changed:
+        update.note(changed_at=now)
     # A client first takes a cancel for a failure, and that must alert nobody.
     failed = failed_unexpectedly(job, update.context) and not job.predates_agent
     failed = failed and bool(
-        record.counting.failure_seen_at or update.has_come(_provisional_until(update))
+        counting.failure_seen_at or update.has_come(_provisional_until(update))
     )
-    update.note(changed_at=now if changed else record.changed_at)
-    update.note_counting(
-        final_seen_at=(record.counting.final_seen_at or now) if job.final else None,
-        failure_seen_at=(record.counting.failure_seen_at or now) if failed else None,
-    )
+    final_seen_at = (counting.final_seen_at or now) if job.final else None
+    failure_seen_at = (counting.failure_seen_at or now) if failed else None
+    if (final_seen_at, failure_seen_at) != (counting.final_seen_at, counting.failure_seen_at):
+        update.note_counting(final_seen_at=final_seen_at, failure_seen_at=failure_seen_at)
     if record.tracing.span_sent and _missed_its_spans(job, record, update.context):
         update.note_tracing(span_sent=False, run_idle=False)
 
@@ -189,7 +191,8 @@ def _keep_last_reason(update: _Undecided) -> None:
 
 def _score_forecast(update: _Undecided) -> None:
     waiting, counts = settle_forecast(update.job, update.record.waiting)
-    update.note(waiting=waiting)
+    if waiting is not update.record.waiting:
+        update.note(waiting=waiting)
     if counts:
         update.counts.append(counts)
 
@@ -246,6 +249,8 @@ def _count_operations(update: _Undecided) -> None:
 
 def _close_span(update: _Undecided) -> None:
     job, policy = update.job, update.context.policy
+    if job.active and not (policy.close_all or update.record.tracing.span_sent):
+        return
     counted = job.final and update.record.counting.counted_attempts > job.attempts[-1].number
     last_heard_at = min(job.last_activity_at or 0.0, update.record.changed_at)
     if not update.record.tracing.span_sent and (

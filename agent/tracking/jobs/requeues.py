@@ -1,5 +1,6 @@
 """Numbers a job's attempts, where the platform requeues it under one id and gives no number."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -50,6 +51,15 @@ def with_requeues(
     transitions: Sequence[Transition], endings: Sequence[Ending], state: State
 ) -> Sequence[Transition]:
     """Begin a new attempt wherever the platform has a job start again after it ended."""
+    if _may_have_begun_again(transitions, endings):
+        return in_attempts(transitions, endings, state)
+    return transitions
+
+
+def in_attempts(
+    transitions: Sequence[Transition], endings: Sequence[Ending], state: State
+) -> Sequence[Transition]:
+    """Give the transitions with their attempts' numbers, and with each attempt's end."""
     if any(step.attempt for step in transitions):
         transitions = _numbered_onwards(transitions)
     ends = [step for step in transitions if step.state in FINAL and step.origin is Origin.API]
@@ -83,6 +93,19 @@ def with_requeues(
     if end in ends:
         result.append(replace(end, attempt=attempt))
     return [*result, *(step for step in transitions if step.origin is not Origin.API)]
+
+
+def _may_have_begun_again(transitions: Sequence[Transition], endings: Sequence[Ending]) -> bool:
+    """Say whether a step has an attempt's number, or a phase began no earlier than an end."""
+    first_end, last_start = endings[0].at if endings else math.inf, -math.inf
+    for step in transitions:
+        if step.attempt:
+            return True
+        if step.state in FINAL:
+            first_end = min(first_end, step.at)
+        elif step.at > last_start:
+            last_start = step.at
+    return last_start >= first_end
 
 
 def _numbered_onwards(transitions: Sequence[Transition]) -> list[Transition]:

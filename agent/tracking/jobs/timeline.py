@@ -1,7 +1,7 @@
 """Turns a job's transitions, from all of its inputs, into one timeline of phases."""
 
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -15,10 +15,32 @@ _GRAIN_SECONDS = 1.0  # some inputs give whole seconds, so closer times are the 
 _Account = list[Transition]  # one origin's transitions, in order
 
 
-def timeline_of(transitions: Sequence[Transition], state: State) -> list[Transition]:
+def timeline_of(transitions: Sequence[Transition], state: State) -> Sequence[Transition]:
     """Take each boundary between phases from the input that knows it best."""
-    if len(transitions) < 2:
-        return list(transitions)
+    if len(transitions) < 2 or _is_undisputed(transitions, state):
+        return transitions
+    return reconciled(transitions, state)
+
+
+def _is_undisputed(transitions: Sequence[Transition], state: State) -> bool:
+    """Say whether one input timed each phase of one attempt, in order, up to the present state."""
+    earlier = None
+    for step in transitions:
+        if step.attempt or step.observed or step.bound:
+            return False
+        if earlier and not (
+            earlier.origin is step.origin
+            and earlier.at <= step.at
+            and earlier.state in PHASES
+            and _LIFE_ORDER[earlier.state] < _LIFE_ORDER[step.state]
+        ):
+            return False
+        earlier = step
+    return transitions[-1].state is state
+
+
+def reconciled(transitions: Sequence[Transition], state: State) -> list[Transition]:
+    """As `timeline_of`, for transitions that may repeat or contradict each other."""
     # A log can correct the outcome that it gave first, as when a failure proves to be a cancel.
     logged = [step for step in transitions if step.origin is Origin.LOG and step.state in FINAL]
     if len(logged) > 1 and any(step.state is state for step in logged):
@@ -149,8 +171,11 @@ def _in_order(steps: _Account) -> _Account:
 
 def changes_in(timeline: Sequence[Transition]) -> tuple[Transition, ...]:
     """Leave out the steps that only repeat the one before."""
-    runs = groupby(timeline, key=lambda step: (step.state, step.attempt))
-    return tuple(next(run) for _, run in runs)
+    steps: list[Transition] = []
+    for step in timeline:
+        if not steps or step.state is not steps[-1].state or step.attempt != steps[-1].attempt:
+            steps.append(step)
+    return tuple(timeline if len(steps) == len(timeline) else steps)  # which may share a tuple
 
 
 def phases_of(
@@ -163,10 +188,11 @@ def phases_of(
         start, observed = step.at, step.observed or step.bound is Bound.NOT_AFTER
         if index == 0 and observed and step.state is State.PENDING and submitted_at is not None:
             start, observed = min(start, submitted_at), False
-        end = steps[index + 1].at if index + 1 < len(steps) else ended_at
-        if index + 1 < len(steps) and steps[index + 1].state is State.UNKNOWN:
-            end = None  # we lost sight of the job, so this phase's length is not known
-        if ended_at is not None:
+        end = ended_at
+        if index + 1 < len(steps):
+            # If we lost sight of the job, this phase's length is not known.
+            end = None if steps[index + 1].state is State.UNKNOWN else steps[index + 1].at
+        if ended_at is not None and (start > ended_at or (end or 0.0) > ended_at):
             start, end = min(start, ended_at), None if end is None else min(end, ended_at)
         phases.append(Phase(step.state, start, end, step.attempt, observed))
     return tuple(phases)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from agent.model.inventory import Pool
@@ -25,6 +26,8 @@ def queue_of(job: ResolvedJob, pools: Sequence[Pool]) -> QueueKey | None:
     if not job.active:
         return None
     facts, needs = job.facts, job.needs_accelerators
+    if not pools:
+        return _named_queue(facts.pool, job.kind)
     request = Request(job.kind, facts.pool, facts.namespace, facts.accelerator_type, needs)
     return queue_for(request, pools)
 
@@ -41,7 +44,12 @@ def queue_for(request: Request, pools: Sequence[Pool]) -> QueueKey:
         fitting = [pool for pool in fitting if pool.name == (request.pool or request.namespace)]
     if len(fitting) == 1 and request.needs_accelerators:
         return QueueKey(fitting[0].name, accelerator_type=fitting[0].accelerator_type)
-    return QueueKey(request.pool or "", kind=request.kind)
+    return _named_queue(request.pool, request.kind)
+
+
+@lru_cache(maxsize=1024)  # so that its jobs share one key
+def _named_queue(pool: str | None, kind: Kind) -> QueueKey:
+    return QueueKey(pool or "", kind=kind)
 
 
 def waits_its_turn(job: PlacedJob, last_known: LastKnownReason | None) -> bool:

@@ -47,28 +47,29 @@ def _emit_ready(
     into: Changes,
 ) -> None:
     job = update.job
-    if (extent := spans.extent_of(job, update.record.tracing.announced_at)) is None:
+    announced_at = update.record.tracing.announced_at
+    if announced_at is None and spans.extent_of(job) is None:
         return
     if update.span_goes or not update.record.tracing.span_sent:
         newly_traced = (
             before is None or not before.submitted_at or not update.context.is_traced(before)
         )
-        if update.record.tracing.announced_at is not None and (newly_traced or update.span_goes):
-            into.spans.append(spans.submitted_span(job, update.record.tracing.announced_at))
+        if announced_at is not None and (newly_traced or update.span_goes):
+            into.spans.append(spans.submitted_span(job, announced_at))
         if _parts_are_ready(update, before):
             _emit_parts(update, feeder, into)
     if not update.context.policy.is_scan:
         into.spans += _new_markers(update)
-    into.operation_spans += (
-        spans.operation_span(job, sample.sub_job_id, operation)
-        for sample in samples
-        for operation in sample.operations
-    )
+    for sample in samples:
+        into.operation_spans += (
+            spans.operation_span(job, sample.sub_job_id, each) for each in sample.operations
+        )
     # Logs are often downloaded after the job has ended, and still join its trace.
     if (
         update.record.tracing.span_sent
         and job.sub_jobs
         and (update.span_goes or samples or before != job)
+        and (extent := spans.extent_of(job, announced_at))
     ):
         into.spans += spans.sub_job_spans(job, extent)
         if all(log.caught_up for log in update.record.evidence.logs.values()):
@@ -82,11 +83,13 @@ def _parts_are_ready(update: JobUpdate, before: Job | None) -> bool:
         return True
     sent_through = update.record.tracing.phases_sent_through
     phases, others = _closed_parts(job, sent_through)
-    phases_before, others_before = _closed_parts(before, sent_through) if before else ([], [])
-    if (phases and phases != phases_before) or (
-        others and others != others_before and update.record.tracing.spans_pending_since is None
-    ):
-        update.note_tracing(spans_pending_since=now)
+    if phases or others:
+        old_phases, old_others = _closed_parts(before, sent_through) if before else ([], [])
+        is_pending = update.record.tracing.spans_pending_since is not None
+        if (phases and phases != old_phases) or (
+            others and others != old_others and not is_pending
+        ):
+            update.note_tracing(spans_pending_since=now)
     since = update.record.tracing.spans_pending_since
     # A client's times lag, so wait for the platform's where it will give them.
     if since is None or (source.polls_jobs and not job.confirmed):
@@ -96,7 +99,7 @@ def _parts_are_ready(update: JobUpdate, before: Job | None) -> bool:
 
 def _closed_parts(job: Job, sent_through: float) -> tuple[list[object], list[object]]:
     phases: list[object] = [phase for phase in job.phases if (phase.end or 0.0) > sent_through]
-    return phases, [*(i for i in job.journal.intervals if i.end is not None), *job.restarts]
+    return phases, [*[i for i in job.journal.intervals if i.end is not None], *job.restarts]
 
 
 def _emit_parts(update: JobUpdate, feeder: Job | None, into: Changes) -> None:
@@ -136,6 +139,8 @@ MAX_MARKERS = 100  # for one job, whose loss may turn NaN and recover for days
 def _new_markers(update: JobUpdate) -> list[Span]:
     """Give a marker for each condition that has begun to hold since the job's last step."""
     job, record = update.job, update.record
+    if not (job.gravest_condition or record.tracing.marked):
+        return []
     # A failure ends the job, whose own span says so.
     holding = [each for each in job.conditions if each.holds and each.name != ConditionName.FAILED]
     begun = [each for each in holding if each.name not in record.tracing.marked]

@@ -80,10 +80,12 @@ def extent_of(job: PlacedJob, announced_at: float | None = None) -> tuple[float,
     times = [announced_at, job.submitted_at, job.last_activity_at]
     if job.phases:
         times.append(job.phases[0].start)
-    times += [sub_job.first_operation_at for sub_job in job.sub_jobs.values()]
+    if job.sub_jobs:
+        times += [sub_job.first_operation_at for sub_job in job.sub_jobs.values()]
     for interval in job.journal.intervals:
         times += (interval.start, interval.end)
-    times += [restart.at for restart in job.restarts]
+    if restarts := job.restarts:
+        times += [restart.at for restart in restarts]
     known = [at for at in times if at is not None]
     return (min(known), max(known)) if known else None
 
@@ -108,8 +110,10 @@ def _attempts_by_span(job: Job) -> dict[tuple[str, ...], list[Attempt]]:
 
 def first_attempt_of_span(job: PlacedJob) -> int:
     """Give the number of the attempt that began the job's latest span, or 0 for its first."""
-    requeued = (new.number for old, new in pairwise(job.attempts) if old.ended_the_job)
-    return max(requeued, default=0)
+    first = 0
+    for old, new in pairwise(job.attempts):
+        first = new.number if old.ended_the_job else first
+    return first
 
 
 class _PhasePath(NamedTuple):
@@ -342,7 +346,7 @@ def _waited(why: WaitRecord | Diagnosis | Wait | None) -> dict[str, str | list[s
 
 def _identity(job: Job) -> dict[str, str | None]:
     return {
-        "training.job.kind": job.kind.value,
+        "training.job.kind": str(job.kind),
         "training.job.name": job.facts.name,
         "training.job.user": job.facts.user,
         "training.job.namespace": job.facts.namespace,

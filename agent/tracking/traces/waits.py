@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.model.job import Job
 from agent.model.states import PendingReason
@@ -11,7 +12,7 @@ from agent.tracking.queues.diagnosis import MAX_BLOCKERS
 _KEPT_ATTEMPTS = 3  # the spans of earlier ones have long been sent
 
 
-class WaitRecord(Struct, frozen=True, omit_defaults=True):
+class WaitRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """One attempt's time in the queue, as far as we watched it."""
 
     current: PendingReason | None = None  # None once the wait is over
@@ -41,13 +42,14 @@ _NOT_BEGUN = WaitRecord()
 def updated_waits(waits: Mapping[int, WaitRecord], job: Job, now: float) -> dict[int, WaitRecord]:
     """Give the records by attempt, after taking in the job's present diagnosis."""
     attempt, diagnosis = job.attempts[-1].number, job.diagnosis
-    updated = {
-        number: wait.changed_to(None, now)
-        for number, wait in waits.items()
-        if number > attempt - _KEPT_ATTEMPTS
-    }
+    updated = {}
+    for number, wait in waits.items():
+        if number > attempt - _KEPT_ATTEMPTS:
+            updated[number] = wait.changed_to(None, now)
     if diagnosis:
         wait = waits.get(attempt, _NOT_BEGUN).changed_to(diagnosis.reason, now)
-        blockers = tuple(dict.fromkeys((*wait.blocked_by, *diagnosis.blocked_by)))[:MAX_BLOCKERS]
-        updated[attempt] = WaitRecord(wait.current, wait.since, wait.seconds, blockers)
+        if diagnosis.blocked_by:
+            blockers = dict.fromkeys((*wait.blocked_by, *diagnosis.blocked_by))
+            wait = replace(wait, blocked_by=tuple(blockers)[:MAX_BLOCKERS])
+        updated[attempt] = wait
     return updated
