@@ -11,8 +11,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from rpds import HashTrieMap
-
 from agent.collect.plugin.source import Source
 from agent.model.forecast import Outlook
 from agent.model.observations import Batch, Rejection
@@ -64,7 +62,7 @@ class Engine:
         new = SourceRecord(math.floor(now) if first_start is None else first_start)
         self.snapshot = Snapshot(
             {source.name: self._load(source, new) for source in sources},
-            {source.name: HashTrieMap(store.load_cursors(source.name)) for source in sources},
+            {source.name: store.load_cursors(source.name) for source in sources},
             store.outbox.counts(),
             archive.counts(store.db),
             policy,
@@ -91,13 +89,13 @@ class Engine:
                 cursors[name] = held.cursors[name]
             else:
                 states[name] = self._load(source, SourceRecord(math.floor(now)))
-                cursors[name] = HashTrieMap(self._store.load_cursors(name))
+                cursors[name] = self._store.load_cursors(name)
         self._store.limit_outbox(outbox_capacity)
         self._resume(replace(held, sources=states, cursors=cursors, policy=policy), now)
 
     def _load(self, source: Source, if_new: SourceRecord) -> SourceState:
         record = self._store.load_source(source.name) or if_new
-        return all_due(SourceState(source, record, HashTrieMap(self._store.load_jobs(source.name))))
+        return all_due(SourceState(source, record, self._store.load_jobs(source.name)))
 
     def _resume(self, stored: Snapshot, now: float) -> None:
         """Work out the stored jobs, and publish them even if that cannot be committed yet.
@@ -220,7 +218,7 @@ class Engine:
                 moved = Draft(self.snapshot.cursors[name])
                 for key, value in cursors.items():
                     moved.put(key, value)
-                news["cursors"] = {**self.snapshot.cursors, name: moved.publish()}
+                news["cursors"] = {**self.snapshot.cursors, name: moved.table}
             if changes.touches_spans or changes.pruned:
                 news["outbox"] = store.outbox.counts()
             if changes.touches_archive:

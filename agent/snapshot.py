@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import heapq
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
-
-from rpds import HashTrieMap
 
 from agent.model.job import Job
 from agent.model.listing import COLUMNS, Clause, ColumnTest, JobFilter, Position, passing, position
@@ -27,16 +26,21 @@ Faults = Mapping[tuple[str, str], str | None]  # why a source's collector does n
 _COUNTED = {column: attrgetter(column) for column in ("source", "state", "user")}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Snapshot:
     sources: Mapping[str, SourceState]
-    cursors: Mapping[str, HashTrieMap[str, bytes]]
+    cursors: Mapping[str, dict[str, bytes]]
     outbox: OutboxCounts
     archived: tuple[ArchiveCount, ...]
     policy: Policy
     connections: ReadConnections
     # What readers have worked out, and may share until the next snapshot.
     answers: dict[object, Any] = field(default_factory=dict, init=False, compare=False)
+
+    @cached_property
+    def archiving(self) -> set[str]:
+        """The sources that have jobs in the archive."""
+        return {count.source for count in self.archived}
 
     def known_jobs(self, source: str, now: float) -> Mapping[str, Job]:
         """Give the jobs in memory, in a mapping whose look-ups also find the archived ones."""
@@ -46,7 +50,7 @@ class Snapshot:
         """Give all of a run's jobs, without waiting for the writer."""
         state = self.sources[source]
         job_ids = {run_id, *state.groups.get(run_id, ())}
-        if any(count.source == source for count in self.archived):
+        if source in self.archiving:
             with self.connections.borrow() as db:
                 job_ids.update(archive.members(db, source, run_id))
                 jobs = [
@@ -54,14 +58,26 @@ class Snapshot:
                     for id_ in job_ids
                 ]
         else:
-            jobs = [state.jobs.get(id_) for id_ in job_ids]
+            jobs = list(map(state.jobs.get, job_ids))
         members = [job for job in jobs if job and job.run_id == run_id]
         return sorted(members, key=position) if len(members) > 1 else members
 
-    def last_seen_at(self, source: str, job_id: str) -> float | None:
-        with self.connections.borrow() as db:
-            row = ledger.last_row(db, source, job_id)
-        return row.last_seen_at if row else None
+    def last_seen(self, source: str) -> Callable[[str], float | None]:
+        """Give a look-up of when the ledger last saw a job, which may have been pruned."""
+
+        @cache
+        def is_new() -> bool:  # then the many jobs of a first poll need not be looked for
+            with self.connections.borrow() as db:
+                return ledger.is_empty(db, source)
+
+        def last_seen_at(job_id: str) -> float | None:
+            if is_new():
+                return None
+            with self.connections.borrow() as db:
+                row = ledger.last_row(db, source, job_id)
+            return row.last_seen_at if row else None
+
+        return last_seen_at
 
     def archived_job(
         self, db: sqlite3.Connection, source: str, job_id: str, now: float
@@ -76,7 +92,7 @@ class _KnownJobs(Mapping[str, Job]):
     def __init__(self, snapshot: Snapshot, source: str, now: float) -> None:
         self._snapshot, self._source, self._now = snapshot, source, now
         self._in_memory = snapshot.sources[source].jobs
-        self._any_archived = any(count.source == source for count in snapshot.archived)
+        self._any_archived = source in snapshot.archiving
         self._last_read: tuple[str, Job | None] = ("", None)  # a parser asks several times in a row
 
     def __getitem__(self, job_id: str) -> Job:
@@ -92,7 +108,10 @@ class _KnownJobs(Mapping[str, Job]):
         return job
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted([job.job_id for job in self._snapshot.sources[self._source].all_jobs]))
+        return iter(self._in_memory)
+
+    def values(self) -> ValuesView[Job]:
+        return self._in_memory.values()
 
     def __len__(self) -> int:
         return len(self._in_memory)
@@ -108,7 +127,7 @@ class JobReader:
     faults: Faults
 
     def in_memory(self) -> list[Job]:
-        return list(chain.from_iterable(s.all_jobs for s in self.snapshot.sources.values()))
+        return list(chain.from_iterable(s.jobs.values() for s in self.snapshot.sources.values()))
 
     def user_names(self) -> list[str]:
         """Give everyone who has a job, in memory or in the archive."""

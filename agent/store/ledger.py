@@ -125,6 +125,10 @@ def jobs_named(db: sqlite3.Connection, name: str, limit: int) -> list[tuple[str,
     return list(dict.fromkeys(db.execute(query, (name, limit))))
 
 
+def is_empty(db: sqlite3.Connection, source: str) -> bool:
+    return not db.execute("SELECT 1 FROM ledger WHERE source = ? LIMIT 1", (source,)).fetchone()
+
+
 def last_row(db: sqlite3.Connection, source: str, job_id: str) -> LastRow | None:
     row = db.execute(
         "SELECT attempt, last_seen_at, outcome IS NOT NULL FROM ledger"

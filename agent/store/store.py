@@ -6,7 +6,6 @@ import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -158,15 +157,19 @@ class Store:
             "DELETE FROM cursors WHERE source = ? AND key = ?",
             ((source, key) for key, value in keyed if value is None),
         )
-        values: Iterable[tuple[str, str | bytes, bytes]] = chain(
-            [("sources", source, msgpack.encode(record))],
-            (("cursors", key, value) for key, value in keyed if value is not None),
-            (("jobs", job_id, msgpack.encode(job)) for job_id, job in changes.records.items()),
-        )
+        tables: dict[str, Iterable[tuple[str | bytes, bytes]]] = {
+            "sources": [(source, msgpack.encode(record))],
+            "cursors": ((key, value) for key, value in keyed if value is not None),
+            "jobs": ((id_, msgpack.encode(job)) for id_, job in changes.records.items()),
+        }
         patching = 0 < len(cursors) <= _PATCHED_AT_ONCE and len(changes.records) <= _PATCHED_AT_ONCE
-        for table, key, value in values:
-            if not (patching and patches.write(db, table, source, key, value)):
-                db.execute(_REPLACE[table], (source, key, value))
+        for table, values in tables.items():
+            whole = (
+                (source, key, value)
+                for key, value in values
+                if not (patching and patches.write(db, table, source, key, value))
+            )
+            db.executemany(_REPLACE[table], whole)
         for job, job_record in changes.archived:
             db.execute("DELETE FROM jobs WHERE source = ? AND job_id = ?", (source, job.job_id))
             archive.add(db, job, job_record)

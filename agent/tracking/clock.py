@@ -4,7 +4,6 @@ import dataclasses
 from typing import TypeVar
 
 from msgspec.structs import replace
-from rpds import HashTrieMap
 
 from agent.collect.plugin.source import Source
 from agent.model.observations import JobFacts, SubJobFacts
@@ -24,7 +23,7 @@ _OWN_TIMES = {
 
 def all_due(state: SourceState) -> SourceState:
     """Give the state with every job due, so that the next step works each out again."""
-    return dataclasses.replace(state, due=HashTrieMap.fromkeys(state.records, 0.0), first_due=0.0)
+    return dataclasses.replace(state, due=dict.fromkeys(state.records, 0.0), first_due=0.0)
 
 
 def reconfigured(state: SourceState, old: Policy, source: Source, new: Policy) -> SourceState:
@@ -35,7 +34,7 @@ def reconfigured(state: SourceState, old: Policy, source: Source, new: Policy) -
     # Receivers hear only of what is new, and the map of users matters only to its jobs.
     same_policy = dataclasses.replace(new, subscriptions=old.subscriptions, users=old.users) == old
     if same_source and same_policy and old.users.has_teams == new.users.has_teams:
-        owners = {job.stated_owner for job in state.all_jobs}
+        owners = {job.stated_owner for job in state.jobs.values()}
         if all(old.users.owner(*owner) == new.users.owner(*owner) for owner in owners):
             return dataclasses.replace(state, source=source)
     return all_due(SourceState(source, state.record, state.records, inventory=state.inventory))
@@ -50,7 +49,7 @@ def rewound(state: SourceState, now: float) -> SourceState:
     records = {job_id: _rewound_job(record, now) for job_id, record in state.records.items()}
     capacity_read_at = min(state.record.capacity_read_at, now)
     record = replace(state.record, last_success=successes, capacity_read_at=capacity_read_at)
-    return all_due(dataclasses.replace(state, record=record, records=HashTrieMap(records)))
+    return all_due(dataclasses.replace(state, record=record, records=records))
 
 
 def _rewound_job(record: JobRecord, now: float) -> JobRecord:

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 
 from msgspec.structs import replace
-from rpds import HashTrieMap
 
 from agent.model.inventory import Pool
 from agent.model.job import ChainPlace, Correlation, PlacedJob
@@ -180,18 +179,18 @@ def diagnose_as_told(jobs: WorkingSet, moved: Iterable[str]) -> set[str]:
 
 def restarts_of_runs(
     jobs: WorkingSet, before: SourceState, touched: Iterable[str]
-) -> HashTrieMap[str, tuple[Restart, ...]]:
+) -> dict[str, tuple[Restart, ...]]:
     """Give the restarts of each run that has a job in memory, those of archived jobs included."""
     runs: set[str] = set()
     for job_id in touched:
-        old, new = before.jobs.get(job_id), jobs.jobs.get(job_id)
+        old, new = before.jobs.get(job_id), jobs.jobs.table.get(job_id)
         if not (old and new and old.run_id == new.run_id and old.restarts == new.restarts):
             runs.update([job.run_id for job in (old, new) if job])
     restarts = Draft(before.restarts)
     for run_id in runs:
         ids = jobs.member_ids(restarts_key(run_id))
-        if ids and (jobs.groups.members(run_id) or jobs.jobs.get(run_id)):
+        if ids and (jobs.groups.members(run_id) or jobs.jobs.table.get(run_id)):
             restarts.put(run_id, restarts_of(filter(None, map(jobs.job, sorted(ids)))) or None)
-        elif run_id in before.restarts:
+        else:
             restarts.put(run_id, None)
-    return restarts.publish()
+    return restarts.table

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
-from rpds import HashTrieMap
 
 from agent.collect.plugin.collectors import JOBS_COLLECTOR
 from agent.collect.plugin.source import FILES_COLLECTOR, Source
@@ -125,30 +123,25 @@ class Archive(Protocol):
         """Say what the ledger has for a job, which may have been pruned."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class SourceState:
     """The jobs in memory: those that are active, or may yet change, or finished recently."""
 
     source: Source
     record: SourceRecord
-    records: HashTrieMap[str, JobRecord] = field(default_factory=HashTrieMap)
-    jobs: HashTrieMap[str, Job] = field(default_factory=HashTrieMap)
+    records: dict[str, JobRecord] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
     inventory: InventoryCache = field(default_factory=InventoryCache)
-    restarts: HashTrieMap[str, tuple[Restart, ...]] = field(default_factory=HashTrieMap)  # by run
+    restarts: dict[str, tuple[Restart, ...]] = field(default_factory=dict)  # by run
 
-    groups: HashTrieMap[str, tuple[str, ...]] = field(default_factory=HashTrieMap)
-    queues: HashTrieMap[QueueKey, tuple[str, ...]] = field(default_factory=HashTrieMap)
-    due: HashTrieMap[str, float] = field(default_factory=HashTrieMap)  # when time alone changes it
+    groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    queues: dict[QueueKey, tuple[str, ...]] = field(default_factory=dict)
+    due: dict[str, float] = field(default_factory=dict)  # when time alone changes it
     first_due: float = math.inf  # no later than the earliest of those
-    awaiting_pass: HashTrieMap[str, bool] = field(default_factory=HashTrieMap)
+    awaiting_pass: dict[str, bool] = field(default_factory=dict)
     # Jobs that may leave memory, the oldest first by these times. `history` predates the agent.
-    finished: HashTrieMap[str, float] = field(default_factory=HashTrieMap)
-    history: HashTrieMap[str, float] = field(default_factory=HashTrieMap)
-
-    @cached_property
-    def all_jobs(self) -> list[Job]:
-        """The values of `jobs`, which is slow to go through."""
-        return list(self.jobs.values())
+    finished: dict[str, float] = field(default_factory=dict)
+    history: dict[str, float] = field(default_factory=dict)
 
     @property
     def next_change_at(self) -> float:
@@ -232,39 +225,35 @@ class Changes:
 
 
 class Draft(Generic[Key, Value]):
-    """Changes to a published table, which other threads go on reading. Putting None deletes."""
+    """Changes to a published table, which other threads go on reading. Putting None deletes.
 
-    def __init__(self, published: HashTrieMap[Key, Value]) -> None:
-        self._published = published
-        self._changes: dict[Key, Value | None] = {}
+    The first change copies the table. For 60,000 jobs that takes a few milliseconds, and a
+    persistent map would cost more than that each time that it is read through.
+    """
 
-    def get(self, key: Key) -> Value | None:
-        return self._changes[key] if key in self._changes else self._published.get(key)
+    def __init__(self, published: dict[Key, Value]) -> None:
+        self.table = self._published = published
 
     def put(self, key: Key, value: Value | None) -> None:
-        self._changes[key] = value
-
-    def publish(self) -> HashTrieMap[Key, Value]:
-        table, changes = self._published, self._changes.items()
-        if not table:
-            return table.update({k: v for k, v in changes if v is not None}) or table
-        if new := {k: v for k, v in changes if v is not None and v is not table.get(k)}:
-            table = table.update(new)
-        for key, value in changes:
-            if value is None and key in table:
-                table = table.remove(key)
-        return table
+        if self.table.get(key) is value:
+            return
+        if self.table is self._published:
+            self.table = self.table.copy()
+        if value is None:
+            del self.table[key]
+        else:
+            self.table[key] = value
 
 
 class IndexDraft(Generic[Key]):
     """Changes to a published index, which gives the ids of the jobs that have each key."""
 
-    def __init__(self, published: HashTrieMap[Key, tuple[str, ...]]) -> None:
+    def __init__(self, published: dict[Key, tuple[str, ...]]) -> None:
         self._draft = Draft(published)
         self._opened: dict[Key, set[str]] = {}  # most keys have one job, and never need a set
 
     def members(self, key: Key) -> Collection[str]:
-        return self._opened[key] if key in self._opened else self._draft.get(key) or ()
+        return self._opened[key] if key in self._opened else self._draft.table.get(key) or ()
 
     def move(self, job_id: str, old_keys: Collection[Key], new_keys: Collection[Key]) -> None:
         for key in old_keys:
@@ -273,17 +262,17 @@ class IndexDraft(Generic[Key]):
         for key in new_keys:
             if key in old_keys:
                 continue
-            if key in self._opened or self._draft.get(key):
+            if key in self._opened or self._draft.table.get(key):
                 self._open(key).add(job_id)
             else:
                 self._draft.put(key, (job_id,))
 
     def _open(self, key: Key) -> set[str]:
         if key not in self._opened:
-            self._opened[key] = set(self._draft.get(key) or ())
+            self._opened[key] = set(self._draft.table.get(key) or ())
         return self._opened[key]
 
-    def publish(self) -> HashTrieMap[Key, tuple[str, ...]]:
+    def publish(self) -> dict[Key, tuple[str, ...]]:
         for key, members in self._opened.items():
             self._draft.put(key, tuple(members) or None)
-        return self._draft.publish()
+        return self._draft.table

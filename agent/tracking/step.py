@@ -231,7 +231,7 @@ class _Step:
         for trace_id in sorted(self._idle_traces) if self._context.policy.tracing else ():
             self._close_trace(trace_id)
         self._retire()
-        due = self._due.publish()
+        due = self._due.table
         if self._before.first_due <= self._context.now:
             first_due = min(due.values(), default=math.inf)
         else:
@@ -239,17 +239,17 @@ class _Step:
         return SourceState(
             source=self._context.source,
             record=self._context.record,
-            records=self._set.records.publish(),
-            jobs=self._set.jobs.publish(),
+            records=self._set.records.table,
+            jobs=self._set.jobs.table,
             inventory=inventory,
             restarts=restarts_of_runs(self._set, self._before, {*self._touched, *self._leaving}),
             groups=self._set.groups.publish(),
             queues=self._set.queues.publish(),
             due=due,
             first_due=first_due,
-            awaiting_pass=self._awaiting_pass.publish(),
-            finished=self._finished.publish(),
-            history=self._history.publish(),
+            awaiting_pass=self._awaiting_pass.table,
+            finished=self._finished.table,
+            history=self._history.table,
         )
 
     def _update(self, undecided: PlacedJob) -> None:
@@ -337,12 +337,8 @@ class _Step:
             self._forget(job_id)
         self._archive_all(self._leaving)
         if not self._context.policy.starting:
-            self._archive_all(
-                retention.surplus(self._history.publish(), retention.MAX_HISTORY_JOBS)
-            )
-            self._archive_all(
-                retention.surplus(self._finished.publish(), retention.MAX_FINISHED_JOBS)
-            )
+            self._archive_all(retention.surplus(self._history.table, retention.MAX_HISTORY_JOBS))
+            self._archive_all(retention.surplus(self._finished.table, retention.MAX_FINISHED_JOBS))
         self._leaving = [*self.changes.pruned, *(job.job_id for job, _ in self.changes.archived)]
 
     def _archive_all(self, job_ids: Iterable[str]) -> None:

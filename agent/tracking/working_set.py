@@ -65,18 +65,20 @@ class WorkingSet:
         return record, self.committed_job(job_id) if record else None
 
     def record(self, job_id: str) -> JobRecord | None:
-        return self.records.get(job_id) or self.committed_record(job_id)
+        return self.records.table.get(job_id) or self.committed_record(job_id)
 
     def job(self, job_id: str) -> PlacedJob | None:
         """Give the job as far as this step has got with it."""
-        return self._undecided.get(job_id) or self.jobs.get(job_id) or self.committed_job(job_id)
+        return (
+            self._undecided.get(job_id) or self.jobs.table.get(job_id) or self.committed_job(job_id)
+        )
 
     def decided_job(self, job_id: str) -> Job | None:
         """Give the job as it was last decided, in this step or before it."""
-        return self.jobs.get(job_id) or self.committed_job(job_id)
+        return self.jobs.table.get(job_id) or self.committed_job(job_id)
 
     def _in_memory(self, job_id: str) -> PlacedJob | None:
-        return self._undecided.get(job_id) or self.jobs.get(job_id)
+        return self._undecided.get(job_id) or self.jobs.table.get(job_id)
 
     def members(self, keys: Iterable[str]) -> dict[str, PlacedJob]:
         """Give the jobs that have one of these keys, or one of them as their id."""

@@ -16,6 +16,8 @@ from agent.model.values import label_name
 from exporters.prometheus.explanation_metrics import EXPLANATION_METRICS
 from exporters.prometheus.metric import Metric, Sample, single
 
+_ALERTING_REASONS = (PendingReason.IDLE_CAPACITY, PendingReason.UNSCHEDULABLE)
+
 
 def _own_restarts(job: Job) -> Iterator[Sample]:
     if job.attempts[-1].number and job.own_restarts:
@@ -48,18 +50,13 @@ def _open_phase(job: Job) -> Iterator[Sample]:
 def _stuck_at(job: Job) -> Iterator[Sample]:
     # Every phase always has a series, so that a query that looks back finds no old deadline.
     for phase in PHASES:
-        yield (phase,), job.stuck_at if phase is job.state and job.stuck_at else math.inf
+        yield (phase,), (phase is job.state and job.stuck_at) or math.inf
 
 
 def _reason_since(job: Job) -> Iterator[Sample]:
-    if job.state is State.PENDING:
-        for reason in (PendingReason.IDLE_CAPACITY, PendingReason.UNSCHEDULABLE):
-            held = (
-                job.last_known_reason
-                if job.last_known_reason and job.last_known_reason.reason is reason
-                else None
-            )
-            yield (reason,), held.since if held else math.inf
+    known = job.last_known_reason
+    for reason in _ALERTING_REASONS if job.state is State.PENDING else ():
+        yield (reason,), known.since if known and known.reason is reason else math.inf
 
 
 def _conditions(job: Job) -> Iterator[Sample]:
@@ -122,6 +119,7 @@ def _usage(name: str, help_: str, read: Callable[[Usage], float | None]) -> Metr
         ("sub_job_id",),
         lambda job: [((usage.sub_job_id,), read(usage)) for usage in job.journal.usage],
         stable=False,
+        needs="journal.usage",
     )
 
 
@@ -153,6 +151,7 @@ OPERATION_METRICS: tuple[Metric[Job], ...] = (
         "Completed operations, failed ones included, and the time that they took.",
         ("sub_job_id", "operation"),
         _per_operation(lambda totals: totals.durations),
+        needs="sub_jobs",
     ),
     Metric(
         "training_job_operation_errors_total",
@@ -160,6 +159,7 @@ OPERATION_METRICS: tuple[Metric[Job], ...] = (
         "Operations that failed.",
         ("sub_job_id", "operation"),
         _per_operation(lambda totals: totals.errors),
+        needs="sub_jobs",
     ),
     Metric(
         "training_job_operation_request_bytes_total",
@@ -167,6 +167,7 @@ OPERATION_METRICS: tuple[Metric[Job], ...] = (
         "Size of the requests, for operations whose records state one.",
         ("sub_job_id", "operation"),
         _per_operation(lambda totals: totals.request_bytes),
+        needs="sub_jobs",
     ),
     Metric(
         "training_job_operation_response_bytes_total",
@@ -174,6 +175,7 @@ OPERATION_METRICS: tuple[Metric[Job], ...] = (
         "Size of the responses, for operations whose records state one.",
         ("sub_job_id", "operation"),
         _per_operation(lambda totals: totals.response_bytes),
+        needs="sub_jobs",
     ),
 )
 
@@ -205,6 +207,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "On an execute job: the compile job that fed it, and how the two were matched.",
         ("compile_job_id", "method"),
         _compile,
+        needs="fed_by",
     ),
     Metric(
         "training_job_labels",
@@ -212,6 +215,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "The job's own labels, as far as its source allow-lists them.",
         ("label_*",),
         _labels,
+        needs="labels",
     ),
     Metric(
         "training_job_system_info",
@@ -219,6 +223,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "One series for each system that the job was given.",
         ("system",),
         lambda job: [((system,), 1) for system in dict.fromkeys(job.facts.systems or ())],
+        needs="facts.systems",
     ),
     Metric(
         "training_job_state",
@@ -256,6 +261,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "When the agent learned that the job had failed. History has no such series.",
         ("reason", "root_cause"),
         _failure_seen,
+        needs="failure_seen_at",
     ),
     Metric(
         "training_job_accelerators",
@@ -270,6 +276,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "A sub-job's current state. Only that one state has a series.",
         ("sub_job_id", "state"),
         lambda job: [((id_, sub_job.state), 1) for id_, sub_job in job.sub_jobs.items()],
+        needs="sub_jobs",
     ),
     Metric(
         "training_sub_job_info",
@@ -277,6 +284,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "What a sub-job is, and the platform's code for why it is in its state.",
         ("sub_job_id", "type", "model", "reason"),
         _sub_job_info,
+        needs="sub_jobs",
     ),
     Metric(
         "training_sub_job_accelerators",
@@ -284,6 +292,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "Accelerators that a sub-job has asked for. One that shares another's has 0.",
         ("sub_job_id",),
         lambda job: [((id_,), sub_job.facts.accelerators) for id_, sub_job in job.sub_jobs.items()],
+        needs="sub_jobs",
     ),
     Metric(
         "training_job_pending_reason",
@@ -331,6 +340,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "Those of its run's restarts after which this same job began again.",
         ("run_id",),
         _own_restarts,
+        needs="own_restarts",
     ),
     Metric(
         "training_job_priority",
@@ -364,10 +374,20 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         lambda job: job.journal.last_saved_at,
     ),
     Metric(
-        "training_job_step", "gauge", "The latest training step.", (), _latest(lambda p: p.step)
+        "training_job_step",
+        "gauge",
+        "The latest training step.",
+        (),
+        _latest(lambda p: p.step),
+        needs="journal.training",
     ),
     Metric(
-        "training_job_loss", "gauge", "The latest training loss.", (), _latest(lambda p: p.loss)
+        "training_job_loss",
+        "gauge",
+        "The latest training loss.",
+        (),
+        _latest(lambda p: p.loss),
+        needs="journal.training",
     ),
     Metric(
         "training_job_eval_loss",
@@ -375,6 +395,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "The latest evaluation loss.",
         (),
         _latest(lambda point: point.loss, evaluation=True),
+        needs="journal.evaluation",
     ),
     Metric(
         "training_job_samples_per_second",
@@ -382,6 +403,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "The latest training rate, as the job reports it.",
         (),
         _latest(lambda point: point.samples_per_second),
+        needs="journal.training",
     ),
     Metric(
         "training_job_estimated_end_timestamp_seconds",

@@ -28,6 +28,7 @@ class Metric(Generic[Subject]):
     _: KW_ONLY
     stable: bool = True
     bounds: Sequence[float] = ()
+    needs: str = ""  # an attribute of the subject. While that is empty, there are no samples
 
     @property
     def series_per_sample(self) -> int:

@@ -4,8 +4,9 @@ A scrape renders only the jobs that changed since the last, and only counts what
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import islice
+from itertools import compress, islice
 from operator import attrgetter
 
 from agent.model.job import Job
@@ -15,13 +16,21 @@ from agent.tracking.queues.blockers import Blockers
 from agent.tracking.queues.membership import QueueSummary, summarise_queues
 from agent.tracking.state import SourceState
 from exporters.prometheus.job_metrics import JOB_METRICS
-from exporters.prometheus.metric import label_text
+from exporters.prometheus.metric import Sample, label_text
 from exporters.views.redaction import redacted
 
 _MOST_EXPLAINED = 1000  # stuck jobs whose blockers are named anew whenever any job changes
-_SAMPLERS = [(index, metric.samples) for index, metric in enumerate(JOB_METRICS)]
+_NEEDS = tuple({metric.needs for metric in JOB_METRICS} - {""})
+_PARTS = attrgetter(*_NEEDS)
 
 Shape = bytes  # for each of a job's samples, its metric's index in `JOB_METRICS`
+
+
+@lru_cache(maxsize=1024)
+def _samplers(has_part: tuple[bool, ...]) -> list[tuple[int, Callable[[Job], Iterable[Sample]]]]:
+    """Give the metrics that may have samples. A waiting job has nothing for most."""
+    met = {"", *compress(_NEEDS, has_part)}
+    return [(index, each.samples) for index, each in enumerate(JOB_METRICS) if each.needs in met]
 
 
 @lru_cache(maxsize=1024)  # most jobs have the shape of many others
@@ -43,8 +52,9 @@ class Row:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        samplers = _samplers(tuple(map(bool, _PARTS(job))))
         self.shape = bytes(
-            [i for i, samples in _SAMPLERS for _, value in samples(job) if value is not None]
+            [i for i, samples in samplers for _, value in samples(job) if value is not None]
         )
         self.wanted = self.shape  # what the next scrape is to have. The cap may cut this down
         self.written: Shape | None = None
@@ -84,7 +94,7 @@ class ShownJobs:
         before = known = self._known
         gone = new = set[int]()
         if state.jobs is not self._table:
-            known = dict(zip(map(id, state.all_jobs), state.all_jobs, strict=True))
+            known = dict(zip(map(id, state.jobs.values()), state.jobs.values(), strict=True))
             gone, new = before.keys() - known.keys(), known.keys() - before.keys()
         for key in gone:
             self.counts[before[key].kind, before[key].state] -= 1

@@ -117,7 +117,7 @@ class SourceStatus:
         """Name the running jobs whose output is closed to us, or has gone since it was read."""
         unread = [
             (job.job_id, output.problem)
-            for job in self.state.all_jobs
+            for job in self.state.jobs.values()
             if job.output_status in _UNREAD
             and job.state is State.RUNNING
             and (output := job.output)

@@ -6,7 +6,6 @@ import logging
 import random
 import time
 from collections.abc import Iterator
-from functools import partial
 
 from agent.collect.plugin.collectors import (
     JOBS_COLLECTOR,
@@ -126,7 +125,7 @@ def context_of(
         snapshot.known_jobs(source, now),
         snapshot.cursors[source],
         reported,
-        partial(snapshot.last_seen_at, source),
+        snapshot.last_seen(source),
         snapshot.policy.quotes_private_text,
     )
 

@@ -92,7 +92,6 @@ def gpus_by_type(gres: str) -> dict[str, int]:
     return found
 
 
-@lru_cache(maxsize=1024)
 def gpus_in_gres(gres: str, times: int = 1) -> Gpus:
     found = gpus_by_type(gres)
     return Gpus(sum(found.values()) * times, one_type(found))
@@ -113,6 +112,8 @@ def exit_status(value: str) -> tuple[int | None, int | None]:
 
 def task_ranges(expression: str) -> list[range]:
     """Read an array's waiting tasks, such as `0,2-9:2%4`. A list that was cut ends in dots."""
+    if expression in _NOT_SET:
+        return []
     listed = expression.strip("[]").partition("%")[0].split(",")
     parts = filter(None, map(_TASK_RANGE.fullmatch, listed))
     ranges = (range(int(p[1]), int(p[2] or p[1]) + 1, int(p[3] or 1)) for p in parts)
@@ -126,6 +127,7 @@ def dependencies(value: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(id_.partition("+")[0].removesuffix("_*") for id_ in named))
 
 
+@lru_cache(maxsize=1024)
 def node_names(node_list: str, limit: int = _MAX_NODE_NAMES) -> tuple[str, ...]:
     """Give the first of the names in a list such as `a[01-04,7],b1`."""
     if node_list in _NOT_SET:

@@ -5,12 +5,15 @@ only on a site that is known to track them. Anywhere else the count is None: not
 """
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from agent.sources.slurm import fields
 from agent.sources.slurm.fields import Gpus
 
 Row = Mapping[str, str]
+_REQUEST = itemgetter("tres-per-job", "tres-per-node", "numnodes", "tres-per-task", "numtasks")
 
 
 class NodeSize(NamedTuple):
@@ -44,7 +47,7 @@ def of_listed_job(row: Row, site: Site) -> Gpus | None:
     """Give the GPUs of a row of `squeue`, from its accounting, its whole nodes, or its request."""
     counted, asked = fields.gpus_in_tres(row["tres-alloc"]), requested(row)
     if counted.number:
-        return Gpus(counted.number, counted.type or asked.type)
+        return counted if counted.type else Gpus(counted.number, asked.type)
     may_hold_whole_nodes = not site.tracks_gpus and row["oversubscribe"] == "NO"
     is_placed = fields.word(row["nodelist"])
     # These rows would lower a known count. A job that is completing lists ever fewer nodes, and a
@@ -68,9 +71,14 @@ def of_listed_job(row: Row, site: Site) -> Gpus | None:
 
 
 def requested(row: Row) -> Gpus:
+    return _largest_request(*_REQUEST(row))
+
+
+@lru_cache(maxsize=1024)
+def _largest_request(per_job: str, per_node: str, nodes: str, per_task: str, tasks: str) -> Gpus:
     requests = (
-        fields.gpus_in_gres(row["tres-per-job"]),
-        fields.gpus_in_gres(row["tres-per-node"], fields.count(row["numnodes"]) or 1),
-        fields.gpus_in_gres(row["tres-per-task"], fields.count(row["numtasks"]) or 1),
+        fields.gpus_in_gres(per_job),
+        fields.gpus_in_gres(per_node, fields.count(nodes) or 1),
+        fields.gpus_in_gres(per_task, fields.count(tasks) or 1),
     )
     return max(requests, key=lambda gpus: gpus.number)

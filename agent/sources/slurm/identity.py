@@ -19,7 +19,7 @@ class _Holder:
 
     user: str | None
     name: str | None
-    submissions: set[float]  # each requeue resets the time of submission
+    submissions: tuple[float, ...]  # each requeue resets the time of submission
     last_at: float
     may_go_on: bool  # it was active, or was cut short, when last seen
     lacks_attempts: bool  # it had been requeued before we first saw it
@@ -49,15 +49,19 @@ class Identities:
         plain = self._holder(record.group) if record.group and record.waiting_tasks else None
         if record.group and plain and _is_same_attempt(record, plain):
             record.slurm_id = record.group
+        if self._holder(record.slurm_id) is None:
+            return self._hold(record.slurm_id, record)
         names = (record.slurm_id + (f"~{number}" if number > 1 else "") for number in count(1))
         earlier: dict[str, _Holder] = {}
         while holder := self._holder(unused := next(names)):
             earlier[unused] = holder
         same = [name for name, holder in earlier.items() if _is_same_attempt(record, holder)]
         same = same or [name for name, holder in earlier.items() if _is_same_job(record, holder)]
-        job_id = same[-1] if same else unused
-        holder = earlier.get(job_id) or _Holder(None, None, set(), 0.0, False, False)
-        holder.submissions.add(record.submitted_at)
+        return self._hold(same[-1] if same else unused, record)
+
+    def _hold(self, job_id: str, record: Record) -> str:
+        holder = self._holders[job_id] or _Holder(None, None, (), 0.0, False, False)
+        holder.submissions += (record.submitted_at,)
         if (last_at := record.ended_at or record.submitted_at) >= holder.last_at:
             holder.user, holder.name, holder.last_at = record.user, record.name, last_at
             holder.may_go_on = record.word in INTERRUPTIONS
@@ -70,7 +74,7 @@ class Identities:
             if job := self._jobs.get(job_id):
                 holder = _holder_of(job)
             elif last_at := self._last_seen_at(job_id):  # only the ledger remembers it
-                holder = _Holder(None, None, {0.0}, last_at, may_go_on=False, lacks_attempts=False)
+                holder = _Holder(None, None, (0.0,), last_at, may_go_on=False, lacks_attempts=False)
             self._holders[job_id] = holder
         return self._holders[job_id]
 
@@ -80,7 +84,7 @@ def _holder_of(job: Job) -> _Holder:
     return _Holder(
         job.facts.user,
         job.facts.name,
-        waits | {job.facts.submitted_at or 0.0},
+        (*waits, job.facts.submitted_at or 0.0),
         job.last_activity_at or 0.0,
         may_go_on=not job.final or job.facts.platform_state in INTERRUPTIONS,
         lacks_attempts=len(job.attempts) <= job.attempts[-1].number,

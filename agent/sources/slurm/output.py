@@ -257,9 +257,8 @@ def _existing_root(watched: str) -> Root:
 
 
 def _is_followed(job: Job) -> bool:
-    return files_in(job).owner is not None and not (
-        job.counted or job.predates_agent or job.missing
-    )
+    is_done = job.counted or job.predates_agent or job.missing
+    return not is_done and bool(job.facts.hints) and files_in(job).owner is not None
 
 
 def _starting_point(task: Task, cursors: Mapping[str, bytes]) -> _Saved:

@@ -1,9 +1,11 @@
 """Turns the rows of `squeue` that have changed into observations."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from itertools import filterfalse
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.collect.plugin.collectors import PollContext
@@ -41,7 +43,7 @@ _ESTIMATE_SHARE = 0.1
 _ESTIMATE_SECONDS = 120.0
 
 
-class Listed(NamedTuple):
+class Listed(Struct, gc=False):
     """What is kept of a row, so that it need not be read again while it stays the same."""
 
     job_id: str
@@ -50,6 +52,7 @@ class Listed(NamedTuple):
 
 
 Hints = dict[str, str | float]
+_NO_HINTS: Hints = {}
 Memory = dict[int, Listed | None]  # by the hash of a row; None for one that is left out
 
 
@@ -71,7 +74,7 @@ class QueueReading:
         # Jobs that were active and are no longer listed, with what to say if `sacct` says nothing.
         self.gone: dict[str, Observation] = {}
 
-        changed = []
+        changed: deque[tuple[str, Record, Hints]] = deque()
         for row in rows:
             if (key := hash(row)) in before:
                 self.memory[key] = before[key]
@@ -79,10 +82,10 @@ class QueueReading:
                 changed.append(news)
         self._listed = {each.job_id: each for each in self.memory.values() if each}
         self._by_slurm_id: dict[str, str] = {}
-        for job_id, record, hints in changed:
-            self._observe(job_id, record, hints)
+        while changed:  # each is let go once it has been read, as a first poll has them all
+            self._observe(*changed.popleft())
         self._find_gone()
-        order = tuple(job_id for job_id, each in self._listed.items() if each.active)
+        order = tuple([job_id for job_id, each in self._listed.items() if each.active])
         self.batch.inventories.append(Inventory(queue_order=order))
 
     def _read(self, key: int, row: Mapping[str, str]) -> tuple[str, Record, Hints] | None:
@@ -106,9 +109,9 @@ class QueueReading:
             job_id, record.state in ACTIVE, record if record.waiting_tasks else None
         )
         is_read = self._settings.reads_output and record.started_at
-        hints = hints_of(row) if is_read else {}
+        hints = hints_of(row) if is_read else _NO_HINTS
         if self._settings.gpu_metrics and record.started_at:
-            hints[RAW_ID] = row["jobid"]
+            hints = {**hints, RAW_ID: row["jobid"]}
         return job_id, record, hints
 
     def _restore_tasks(self, record: Record) -> None:
@@ -180,9 +183,7 @@ class QueueReading:
     def _find_gone(self) -> None:
         now = self._context.now
         arrays = [each.array for each in self._listed.values() if each.array]
-        for job_id in self._context.jobs:
-            if job_id in self._listed:
-                continue
+        for job_id in filterfalse(self._listed.__contains__, self._context.jobs):
             job = self._context.jobs[job_id]
             if job.final or job.missing:
                 continue

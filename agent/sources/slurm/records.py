@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import lru_cache
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -21,7 +22,9 @@ from agent.sources.slurm.mappings import (
 )
 from agent.sources.slurm.settings import SlurmSettings
 
-_shared = lru_cache(maxsize=4096)(stated)  # thousands of jobs have the same, and none changes it
+# Thousands of jobs have the same, and none changes it.
+_shared, _shared_wait = lru_cache(maxsize=4096)(stated), lru_cache(maxsize=256)(Wait)
+_AS_NUMBERS = attrgetter("start", "stop", "step")
 
 
 class Record(Struct, kw_only=True, gc=False):
@@ -110,9 +113,10 @@ def facts_of(record: Record, job_id: str, at: float, settings: SlurmSettings) ->
         one_at_a_time=record.is_singleton or None,
         time_limit=record.time_limit,
         tasks=tasks or (1 if "_" in record.slurm_id else None),
-        task_ranges=tuple((r.start, r.stop, r.step) for r in record.waiting_tasks) or None,
+        task_ranges=tuple(map(_AS_NUMBERS, record.waiting_tasks)) or None,
         interrupted=INTERRUPTIONS.get(record.word) if final else None,
         details=_shared(qos=record.qos),
+        links=_shared(),
     )
 
 
@@ -140,8 +144,9 @@ def transitions_of(record: Record, job_id: str, *, ran_from_start: bool) -> list
 
 def was_prepared(record: Record, known: Job | None) -> bool:
     """Say whether we saw this attempt's nodes boot. Slurm counts that time as running."""
-    phases = known.phases if known else ()
-    return any(p.name is State.PREPARING and p.start == record.started_at for p in phases)
+    return known is not None and any(
+        phase.name is State.PREPARING and phase.start == record.started_at for phase in known.phases
+    )
 
 
 def unknown_state(record: Record, job_id: str, where: str) -> list[Rejection]:
@@ -160,14 +165,8 @@ def _wait(record: Record) -> Wait:
         has_account=bool(record.account),
     )
     whom, limit_label = in_the_way(record.reason)
-    return Wait(
-        reason,
-        record.reason,
-        record.blocked_by,
-        expected_start=record.expected_start,
-        advice=advice,
-        in_the_way=whom,
-        limit_label=limit_label,
+    return _shared_wait(
+        reason, record.reason, record.blocked_by, record.expected_start, advice, whom, limit_label
     )
 
 

@@ -216,8 +216,13 @@ def _exported_labels(
     allowed = context.source.settings.labels
     labels = {key: own[key] for key in allowed if key in own} if own and allowed else _NO_LABELS
     if team and context.policy.users.has_teams:
-        return {**without_team(labels), TEAM: team}
+        return _with_team(tuple(labels.items()), team)
     return labels
+
+
+@lru_cache(maxsize=1024)  # so that a team's jobs share their labels
+def _with_team(labels: tuple[tuple[str, str], ...], team: str) -> dict[str, str]:
+    return {**without_team(dict(labels)), TEAM: team}
 
 
 def _requeued_at(steps: Sequence[Transition]) -> float:

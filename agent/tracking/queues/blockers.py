@@ -40,7 +40,7 @@ class Blockers:
 
     @cached_property
     def _active(self) -> list[Job]:
-        return [job for job in self._state.all_jobs if job.active]
+        return [job for job in self._state.jobs.values() if job.active]
 
     @cached_property
     def _holders(self) -> list[Job]:

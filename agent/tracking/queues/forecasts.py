@@ -30,10 +30,11 @@ def with_forecasts(
     jobs, records, changes = Draft(state.jobs), Draft(state.records), Changes()
     due, first_due = Draft(state.due), state.first_due
     for job_id, (new, deadline) in outlooks.items():
-        job, record = jobs.get(job_id), records.get(job_id)
+        job, record = state.jobs.get(job_id), state.records.get(job_id)
         if not (job and record and takes_a_turn(job)):
             continue
-        if any(each and each.attempt != job.attempts[-1].number for each in (new, deadline)):
+        attempt = job.attempts[-1].number
+        if (new and new.attempt != attempt) or (deadline and deadline.attempt != attempt):
             continue
         waiting = record.waiting
         first = waiting.first_forecast or new
@@ -54,14 +55,14 @@ def with_forecasts(
         records.put(job_id, record)
         jobs.put(job_id, job)
         # The step that this time brings about makes the events and the spans of a stuck job.
-        if job.stuck_at and job.stuck_at < (due.get(job_id) or math.inf):
-            due.put(job_id, job.stuck_at)
-            first_due = min(first_due, job.stuck_at)
+        if (stuck_at := job.stuck_at) and stuck_at < (state.due.get(job_id) or math.inf):
+            due.put(job_id, stuck_at)
+            first_due = min(first_due, stuck_at)
     tables = dataclasses.replace(
         state,
-        jobs=jobs.publish(),
-        records=records.publish(),
-        due=due.publish(),
+        jobs=jobs.table,
+        records=records.table,
+        due=due.table,
         first_due=first_due,
     )
     return tables, changes
