@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
-from operator import le, mul, ne
+from operator import mul, ne
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -17,6 +17,7 @@ AGES = tuple(120.0 * 4.0**power for power in range(-2, 8))
 ASKED_AFTER = 120.0  # the age at which a job is given its deadline, and a backtest its forecast
 CASES_KEPT = 1500  # for each age
 _NEIGHBOURS = 100
+_NEWEST = 2 * _NEIGHBOURS
 LEVELS = (0.1, 0.5, 0.9)  # of the quantiles that a forecast gives
 
 # How much a difference in each figure makes two jobs unalike. Another user or queue counts as 1.
@@ -33,6 +34,7 @@ _WEIGHTS = Situation(
     room_in=0.2,
     load=2.0,
 )
+_AGE = Situation._fields.index("age")
 _STALENESS = [math.sqrt(0.5 * math.log1p(newer / 20)) for newer in range(CASES_KEPT)]
 # A case's wait is scaled to the job in question by these powers of the ratios between the two.
 _POWERS = Situation(
@@ -63,6 +65,13 @@ class Case(Struct, frozen=True, gc=False):
         point = tuple(map(mul, situation, _WEIGHTS))
         return cls(entry, at, point, sum(map(mul, situation, _POWERS)))
 
+    def at_age(self, seconds: float) -> "Case":
+        """Give the case as if the job had waited this long, in the same queue."""
+        age, point = log_time(seconds), list(self.point)
+        point[_AGE] = age * _WEIGHTS.age
+        scale = self.scale + (age - log_time(self.at - self.entry.joined_at)) * _POWERS.age
+        return Case(self.entry, self.entry.joined_at + seconds, tuple(point), scale)
+
 
 class Likeness(NamedTuple):
     quantiles: Sequence[float]  # of the remaining wait's logarithm, less the job's `scale`
@@ -91,20 +100,32 @@ class Cases:
 
     def nearest(self, job: Case) -> list[tuple[float, Case]]:
         """Give the most alike, each with its distance."""
-        distances = list(
-            map(
-                math.hypot,
-                map(math.dist, self._points, repeat(job.point)),
-                map(ne, self._users, repeat(job.entry.user)),
-                map(ne, self._queues, repeat(hash(job.entry.queue))),
-                _STALENESS,
+        apart = list(map(math.dist, self._points, repeat(job.point)))
+
+        def distances_of(chosen: Sequence[bool]) -> list[float]:
+            return list(
+                map(
+                    math.hypot,
+                    compress(apart, chosen),
+                    map(ne, compress(self._users, chosen), repeat(job.entry.user)),
+                    map(ne, compress(self._queues, chosen), repeat(hash(job.entry.queue))),
+                    compress(_STALENESS, chosen),
+                )
             )
-        )
-        # The newest few bound the answer, and sorting only what is within that bound is quicker.
-        bound = max(sorted(distances[: 3 * _NEIGHBOURS])[:_NEIGHBOURS], default=0.0)
-        furthest = max(sorted([d for d in distances if d <= bound])[:_NEIGHBOURS], default=0.0)
-        near = list(map(le, distances, repeat(furthest)))
-        return list(zip(compress(distances, near), compress(self._cases, near), strict=True))
+
+        # The newest bound the answer. That rules out most older ones by their figures alone.
+        chosen = [True] * _NEWEST
+        distances = distances_of(chosen)
+        room = math.sqrt(max(0.0, _furthest(distances) ** 2 - _STALENESS[_NEWEST] ** 2 + 1e-9))
+        older = [False] * _NEWEST + [each <= room for each in apart[_NEWEST:]]
+        distances += distances_of(older)
+        cases = compress(self._cases, chosen + older[_NEWEST:])
+        furthest = _furthest(distances)
+        return [each for each in zip(distances, cases, strict=True) if each[0] <= furthest]
+
+
+def _furthest(distances: list[float]) -> float:
+    return max(sorted(distances)[:_NEIGHBOURS], default=0.0)
 
 
 def compare(job: Case, stores: Iterable[Cases], known_through: float) -> Likeness:

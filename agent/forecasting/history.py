@@ -57,8 +57,9 @@ class History:
         events = []
         for number, entry in enumerate(ordered):
             events.append((entry.joined_at, _Change.JOIN, number, 0, entry))
-            events.append((entry.waits_until, _Change.STOP_WAITING, number, 0, entry))
-            if entry.started_at < entry.left_at:
+            if entry.waits_until < math.inf:
+                events.append((entry.waits_until, _Change.STOP_WAITING, number, 0, entry))
+            if entry.started_at < entry.left_at < math.inf:
                 events.append((entry.left_at, _Change.RELEASE, number, 0, entry))
         for age, seconds in enumerate(AGES[: nearest_age(min(oldest, AGES[-1])) + 1]):
             ordered = [e for e in ordered if e.joined_at + seconds < e.waits_until and e.wait_seen]

@@ -10,7 +10,7 @@ from agent.collect.plugin.collectors import JOBS_COLLECTOR
 from agent.forecasting.cases import ASKED_AFTER, Case
 from agent.forecasting.entries import Entry
 from agent.forecasting.history import History, Range
-from agent.forecasting.queue_state import QueueState, Situation, log_time
+from agent.forecasting.queue_state import QueueState
 from agent.model.forecast import Basis, Deadline, Forecast, Outlook
 from agent.model.job import Job, QueueKey
 from agent.model.states import PendingReason, State
@@ -45,8 +45,7 @@ def forecast_jobs(
     """
     queues, waiting = _queues_now(history, in_line(entries, state.jobs), state.jobs)
     waiting = [entry for entry in waiting if entry.job_id in wanted]
-    situations = [(entry, queues[entry.queue].situation(entry, now)) for entry in waiting]
-    cases = [Case.of(entry, situation, now) for entry, situation in situations]
+    cases = [Case.of(entry, queues[entry.queue].situation(entry, now), now) for entry in waiting]
     forecasts: dict[str, Forecast | None] = dict.fromkeys(wanted)
     for case, alike in zip(cases, history.forecast(cases), strict=True):
         entry, job = case.entry, state.jobs[case.entry.job_id]
@@ -55,7 +54,7 @@ def forecast_jobs(
             forecasts[job.job_id] = _dated(job, found, Basis.HOLDERS, now)
         elif alike:
             forecasts[job.job_id] = _dated(job, alike, Basis.ALIKE_JOBS, now)
-    usual = _usual_waits(history, situations, state.jobs)
+    usual = _usual_waits(history, cases, state.jobs)
     turns = {entry.job_id: queues[entry.queue].last_turn_before(entry) for entry in waiting}
     polled_at = state.record.last_success.get(JOBS_COLLECTOR, 0.0)
     outlooks = {}
@@ -75,15 +74,18 @@ def _is_auto(job: Job, state: SourceState) -> bool:
 
 
 def _usual_waits(
-    history: History, situations: Iterable[tuple[Entry, Situation]], jobs: Mapping[str, Job]
+    history: History, present: list[Case], jobs: Mapping[str, Job]
 ) -> dict[str, float | None]:
-    """Give the usual wait of each job that has none yet, as if it had only just come."""
-    age = log_time(ASKED_AFTER)
-    cases = [
-        Case.of(entry, situation._replace(age=age), entry.joined_at + ASKED_AFTER)
-        for entry, situation in situations
-        if (known := jobs[entry.job_id].deadline) is None or known.usual is None
-    ]
+    """Give the usual wait of each job that has none yet, as if it had only just come.
+
+    This empties `present`, so that a long queue's cases are not in memory twice.
+    """
+    cases = []
+    while present:
+        case = present.pop()
+        if (known := jobs[case.entry.job_id].deadline) is None or known.usual is None:
+            cases.append(case.at_age(ASKED_AFTER))
+    cases.reverse()
     return {
         case.entry.job_id: history.usual_wait(case.entry.kind, found)
         for case, found in zip(cases, history.forecast(cases), strict=True)
@@ -102,7 +104,7 @@ def _queues_now(
         if job is None or entry.left_at < math.inf:
             continue
         if entry.started_at == math.inf:
-            waiting.append(replace(entry, tasks=job.facts.tasks or 1))
+            waiting.append(replace(entry, tasks=job.facts.tasks) if job.facts.tasks else entry)
             queue.join(waiting[-1])
         else:
             queue.hold(replace(entry, expected_end=_expected_end(job)))

@@ -15,7 +15,7 @@ _PACE_UNKNOWN = 3600.0  # seconds for each job, where none has started yet
 
 def log_time(seconds: float) -> float:
     """Give a logarithm, so that waits compare by ratio. The first minute counts for little."""
-    return math.log(max(0.0, seconds) + 60)
+    return math.log(seconds + 60 if seconds > 0 else 60)
 
 
 def seconds_of(log: float) -> float:

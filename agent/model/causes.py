@@ -4,6 +4,7 @@ A job's own output and a platform's message are both read with `cause_in`.
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from agent.model.states import Described, FailureReason
@@ -215,5 +216,6 @@ _PATTERNS = [
 ]
 
 
+@lru_cache(maxsize=256)  # a scheduler has only a few messages
 def cause_in(message: str) -> RootCause:
     return next((cause for cause, words in _PATTERNS if words.search(message)), RootCause.UNKNOWN)

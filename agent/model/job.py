@@ -22,8 +22,6 @@ from agent.model.observations import (
 )
 from agent.model.reasons import REASONS
 from agent.model.states import (
-    ACTIVE,
-    FINAL,
     Kind,
     Origin,
     Outcome,
@@ -197,6 +195,8 @@ class ResolvedJob(Struct, frozen=True, gc=False):
     job_id: str
     kind: Kind
     state: State
+    active: bool  # these two follow from the state, and are read more often than anything else
+    final: bool
     facts: JobFacts  # for each field, the best report's value
     labels: dict[str, str]  # only those that the source allow-lists, and `team` if users have teams
     team: str | None
@@ -226,21 +226,13 @@ class ResolvedJob(Struct, frozen=True, gc=False):
     output_status: OutputStatus | None  # None until it has been looked for
 
     @property
-    def active(self) -> bool:
-        return self.state in ACTIVE
-
-    @property
-    def final(self) -> bool:
-        return self.state in FINAL
-
-    @property
     def failure(self) -> Failure | None:
         """Why it failed. A job whose script exited with 0 can have crashed or diverged too."""
         return self.attempts[-1].failure
 
     @property
     def has_failed(self) -> bool:
-        return self.state is State.FAILED or (self.final and self.failure is not None)
+        return self.final and (self.state is State.FAILED or self.failure is not None)
 
     @property
     def output(self) -> Output | None:

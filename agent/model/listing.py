@@ -168,6 +168,5 @@ def position(job: Job) -> Position:
 
     Of jobs with one time, shorter ids come first, which puts an array's tasks in order.
     """
-    active = job.state in ACTIVE
-    at = (active and job.submitted_at) or job.last_activity_at or 0.0
-    return not active, -at, len(job.job_id), job.job_id, job.source
+    at = (job.active and job.submitted_at) or job.last_activity_at or 0.0
+    return not job.active, -at, len(job.job_id), job.job_id, job.source

@@ -7,7 +7,7 @@ Its evidence goes on a shelf on disk, where the engine finds it if another file 
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import msgpack, structs
 
@@ -45,24 +45,31 @@ class Shelf(Store):
         row = self.db.execute(query, (source, job_id)).fetchone()
         return JobRecord(evidence=msgpack.decode(row[0], type=Evidence)) if row else None
 
-    def put(self, job: Job, evidence: Evidence, context: StepContext) -> None:
-        row = job.source, job.job_id, msgpack.encode(evidence)
-        self.db.execute("REPLACE INTO shelf VALUES (?, ?, ?)", row)
-        ledger.write(self.db, job.source, {job.job_id: ledger_rows(job, 0, context)}, context.now)
+    def put(self, jobs: Sequence[tuple[Job, Evidence]], context: StepContext) -> None:
+        source = context.source.name
+        rows = {job.job_id: ledger_rows(job, 0, context) for job, _ in jobs}
+        with self.db:
+            self.db.executemany(
+                "REPLACE INTO shelf VALUES (?, ?, ?)",
+                [(source, job.job_id, msgpack.encode(evidence)) for job, evidence in jobs],
+            )
+            ledger.write(self.db, source, rows, context.now)
 
 
 class ShelvedJobs(Mapping[str, Job]):
-    """One source's jobs, whether the engine holds them or the shelf."""
+    """One source's jobs from earlier files, whether the engine holds them or the shelf."""
 
     def __init__(self, shelf: Shelf, engine: Engine, source: str) -> None:
         state = engine.snapshot.sources[source]
         self._shelf, self._source, self._in_engine = shelf, source, state.jobs
+        self._is_first = ledger.is_empty(shelf.db, source)  # then no job need be looked for
         self.context = StepContext(state.source, state.record, engine.policy, time.time())
 
+    def _shelved(self, job_id: str) -> JobRecord | None:
+        return None if self._is_first else self._shelf.load_archived(self._source, job_id)
+
     def __getitem__(self, job_id: str) -> Job:
-        if job_id not in self._in_engine and (
-            record := self._shelf.load_archived(self._source, job_id)
-        ):
+        if job_id not in self._in_engine and (record := self._shelved(job_id)):
             return stored_job(job_id, record, self.context)
         return self._in_engine[job_id]
 
@@ -78,20 +85,17 @@ class ShelvedJobs(Mapping[str, Job]):
         by_job: defaultdict[str, list[Observation]] = defaultdict(list)
         for seen in observations:
             by_job[seen.job_id].append(seen)
-        with self._shelf.db:
-            left = [own for job_id, own in by_job.items() if not self._shelve(job_id, own)]
-        return [seen for own in left for seen in own]
-
-    def _shelve(self, job_id: str, observations: list[Observation]) -> bool:
-        _, ahead = without_future_times(observations, self.context.now)
-        if ahead or job_id in self._in_engine:
-            return False
-        known = self._shelf.load_archived(self._source, job_id) or _NOTHING
-        record = structs.replace(known, evidence=merge(known.evidence, observations))
-        job = stored_job(job_id, record, self.context)
-        if job.final:
-            self._shelf.put(job, record.evidence, self.context)
-        return job.final
+        ended, left = list[tuple[Job, Evidence]](), list[Observation]()
+        for job_id, own in by_job.items():
+            evidence = merge((self._shelved(job_id) or _NOTHING).evidence, own)
+            job = stored_job(job_id, structs.replace(_NOTHING, evidence=evidence), self.context)
+            _, ahead = without_future_times(own, self.context.now)
+            if job.final and not ahead and job_id not in self._in_engine:
+                ended.append((job, evidence))
+            else:
+                left += own
+        self._shelf.put(ended, self.context)
+        return left
 
 
 def read_listing(

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Collection
+from itertools import islice
 
 from agent.collect.plugin.collectors import JOBS_COLLECTOR
 from agent.collect.runner.health import Health
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 LEDGER_ROWS = 20_000
 _LOOK_SECONDS = 2.0
+_STORED_AT_ONCE = 5000  # so that a poll need not wait for a long queue's forecasts
 # Work is repeated less often the more of it there is, which bounds its share of a core.
 _SOONEST_SECONDS = 10.0
 _SECONDS_PER_ROW = 0.05  # between readings of the history
@@ -90,8 +92,10 @@ async def keep_forecasting(source: str, writer: Writer, health: Health) -> None:
         await asyncio.sleep(_LOOK_SECONDS)
         try:
             if job_ids := forecaster.due(writer.snapshot.sources[source], await writer.now()):
-                forecasts = await asyncio.to_thread(forecast, job_ids)
-                await writer.set_forecasts(source, forecasts)
+                outlooks = await asyncio.to_thread(forecast, job_ids)
+                while outlooks:
+                    some = list(islice(outlooks, _STORED_AT_ONCE))
+                    await writer.set_forecasts(source, {id_: outlooks.pop(id_) for id_ in some})
                 health.report_part(part, None)
         except CommitError:
             continue  # the state's own fault says so, and the next round tries again

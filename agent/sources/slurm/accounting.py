@@ -60,13 +60,13 @@ def read_row(row: Row, zone: tzinfo | None = None) -> Record | None:
         return None
     ranges = fields.task_ranges(waiting) if waiting else _NO_TASKS
     task = str(max(tasks[-1] for tasks in ranges)) if ranges else task
-    submitted_at = _moment(row, "Submit", zone)
+    submitted_at = _moment(row, "submit", zone)
     if submitted_at is None:
         raise ValueError(f"job {number} has no Submit time")
     word = row["state"].partition(" ")[0].rstrip("+")  # CANCELLED by 1000
     state = state_of(word)
-    started_at = _moment(row, "Start", zone, submitted_at)
-    ended_at = _moment(row, "End", zone, started_at or submitted_at)
+    started_at = _moment(row, "start", zone, submitted_at)
+    ended_at = _moment(row, "end", zone, started_at or submitted_at)
     if ended_at and word in INTERRUPTIONS and state not in FINAL:
         state = State.ENDED
     # Older releases give a job that never ran the same start as its end.
@@ -84,7 +84,7 @@ def read_row(row: Row, zone: tzinfo | None = None) -> Record | None:
         slurm_id=number + (f"_{task}" if task else f"+{component}" if component else ""),
         group=number if task or component else None,
         waiting_tasks=ranges,
-        word=intern(values.text(word, 40) or ""),
+        word=fields.word(word[:40]) or "",
         state=state,
         name=intern(values.text(row.get("jobname")) or "") or None,
         user=fields.word(row.get("user", "")),
@@ -92,7 +92,7 @@ def read_row(row: Row, zone: tzinfo | None = None) -> Record | None:
         partition=fields.word(row.get("partition", "")),
         qos=fields.word(row.get("qos", "")),
         submitted_at=submitted_at,
-        eligible_at=_moment(row, "Eligible", zone, submitted_at),
+        eligible_at=_moment(row, "eligible", zone, submitted_at),
         started_at=started_at,
         ended_at=ended_at if state in FINAL else None,
         time_limit=minutes * 60.0 if minutes else fields.seconds(row.get("timelimit", "")),
@@ -109,9 +109,10 @@ def _moment(
     row: Row, column: str, zone: tzinfo | None, not_before: float | None = None
 ) -> float | None:
     try:
-        return fields.moment(row.get(column.lower(), ""), zone, not_before)
+        return fields.moment(row.get(column, ""), zone, not_before)
     except ValueError:
-        raise ValueError(f"its {column} is neither an epoch nor like 2026-01-31T09:30:00") from None
+        name = column.capitalize()
+        raise ValueError(f"its {name} is neither an epoch nor like 2026-01-31T09:30:00") from None
 
 
 def with_zero_gpus(records: list[Record], *, tracks_gpus: bool = False) -> list[Record]:
@@ -140,11 +141,10 @@ def observe(
     if settings.gpu_jobs_only and not known and not may_use_gpus(record):
         return Batch()
     # A requeue after the job's end overwrites how and when it ended. If we saw that, we keep it.
-    ends = [a for a in known.attempts if a.ended_the_job] if known else []
-    if record.word == "REQUEUED" and any(
-        a.phases[:1] and a.phases[0].start == record.submitted_at for a in ends
-    ):
-        return Batch()
+    if known and record.word == "REQUEUED":
+        starts = (a.phases[0].start for a in known.attempts if a.ended_the_job and a.phases)
+        if record.submitted_at in starts:
+            return Batch()
     return Batch(
         [
             facts_of(record, job_id, record.ended_at or at, settings),

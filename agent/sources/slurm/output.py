@@ -81,7 +81,9 @@ class OutputFiles:
         self._read_at = {id_: at for id_, at in self._read_at.items() if id_ in wanted}
         ids = [key.removeprefix(_PREFIX) for key in context.cursors if key.startswith(_PREFIX)]
         last_writers = _last_writers(ids, context.jobs)
-        tasks = [replace(task, follows=last_writers.get(task.files.paths)) for task in tasks]
+        tasks = [
+            structs.replace(task, follows=last_writers.get(task.files.paths)) for task in tasks
+        ]
         batch = await self._read_all(tasks, context)
         kept = {*wanted, *last_writers.values()}
         for job_id in ids:
@@ -105,7 +107,7 @@ class OutputFiles:
         self._asked_at |= {job.job_id: now for job in unread}
         found = await locate(self._settings, unread, self._mounts) if unread else {}
         tasks = _tasks([(job, found[job.job_id]) for job in unread if job.job_id in found])
-        tasks = [replace(task, is_request=True) for task in tasks]
+        tasks = [structs.replace(task, is_request=True) for task in tasks]
         batch = await self._read_all(tasks, replace(context, cursors={}))
         batch.cursors.clear()
         return batch
@@ -303,7 +305,7 @@ def _tasks(jobs: Sequence[tuple[Job, Files]]) -> list[Task]:
                 shared[task.job.job_id].add(path)
                 shared[longest.job.job_id].add(path)
             longest = max(longest, task, key=_end_of)
-    return [replace(task, shared=frozenset(shared[task.job.job_id])) for task in tasks]
+    return [structs.replace(task, shared=frozenset(shared[task.job.job_id])) for task in tasks]
 
 
 def _end_of(task: Task) -> float:

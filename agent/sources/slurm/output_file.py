@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from agent.collect.plugin.collectors import (
     MAX_LINE_BYTES,
@@ -39,8 +39,7 @@ class UnreadError(Exception):
         self.status, self.problem = status, problem
 
 
-@dataclass(frozen=True, slots=True)
-class Task:
+class Task(Struct, frozen=True):
     """One job whose output is to be read."""
 
     job: Job

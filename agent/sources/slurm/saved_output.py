@@ -237,7 +237,7 @@ def _check(table: Table) -> Iterator[str]:
 
 def _with_times(row: Row, file: FileContext) -> Row:
     """Fill in the times that the row has no column for, from the others and from Elapsed."""
-    if row.keys() >= {"submit", "start", "end"}:
+    if "submit" in row and "start" in row and "end" in row:
         return row
     submit, start, end = (
         fields.moment(row.get(name, ""), file.settings.zone) for name in ("submit", "start", "end")

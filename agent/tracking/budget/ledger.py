@@ -1,12 +1,11 @@
 """Describes a job's attempts as rows of the ledger."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from agent.model.budget import Category
-from agent.model.job import Attempt, Job, Phase
+from agent.model.job import Attempt, Job, Phase, start_of
 from agent.model.ledger import LedgerRow
 from agent.model.nodes import folded
 from agent.model.observations import Failure
@@ -17,6 +16,15 @@ from agent.tracking.conditions.due import is_expected
 from agent.tracking.state import StepContext
 
 _PROGRESS_WRITTEN_EVERY = 30.0
+_IN_THE_LEDGER = (
+    Category.STARTUP,
+    Category.TRAINING,
+    Category.EVALUATION,
+    Category.STALLED,
+    Category.LOST,
+    Category.UNACCOUNTED,
+)
+_MAY_HAVE_RUN = (None, Outcome.SUCCEEDED, Outcome.ENDED)
 _UNEXPLAINED = Failure()
 _GROWING = dict.fromkeys(
     (
@@ -48,18 +56,20 @@ def ledger_rows(job: Job, offset: int, context: StepContext) -> tuple[LedgerRow,
 
 
 def _row(job: Job, attempt: Attempt, offset: int, context: StepContext) -> LedgerRow:
-    facts = job.facts
-    starts = {phase.name: phase.start for phase in reversed(attempt.phases)}
-    is_first, is_last = attempt is job.attempts[0], attempt is job.attempts[-1]
-    queued_at = starts.get(State.PENDING, job.submitted_at if is_first else None)
+    facts, is_last = job.facts, attempt.is_last
+    is_active = is_last and job.active
+    queued_at = start_of(State.PENDING, attempt.phases)
+    if queued_at is None and attempt is job.attempts[0]:
+        queued_at = job.submitted_at
     eligible_at = job.eligible_at if is_last else attempt.eligible_at
     holding = [phase for phase in attempt.phases if phase.name is not State.PENDING]
     known_until = _known_until(job, attempt)
-    held = _held(job, attempt, holding, known_until)
+    held_until, held_seconds, times_known = _held(job, attempt, holding, known_until)
     wait_was_seen = holding and not _began_unseen(job, attempt.phases[0])
     stretches = attempt_stretches(job, attempt)
-    worked_from = stretches[0].start if stretches and not attempt.phases else None
+    began = attempt.phases[0].start if attempt.phases else stretches[0].start if stretches else None
     spent = totals(stretches, known_until or 0.0) if stretches else {}
+    startup, training, evaluation, stalled, lost, unaccounted = map(spent.get, _IN_THE_LEDGER)
     cause = attempt.root_cause
     failure = attempt.failure if cause else None
     return LedgerRow(
@@ -79,32 +89,34 @@ def _row(job: Job, attempt: Attempt, offset: int, context: StepContext) -> Ledge
         nodes=facts.nodes,
         cache_hit=facts.cache_hit,
         queued_at=queued_at,
-        placed_at=starts.get(State.PREPARING, starts.get(State.RUNNING)),
+        placed_at=(start_of(State.PREPARING, holding) or holding[0].start) if holding else None,
         ended_at=attempt.ended_at,
-        last_seen_at=(None if job.active else job.last_activity_at)
-        if is_last
-        else attempt.ended_at,
+        last_seen_at=attempt.ended_at
+        if not is_last
+        else None
+        if is_active
+        else job.last_activity_at,
         outcome=attempt.outcome,
         failure_reason=(attempt.failure or _UNEXPLAINED).reason
         if attempt.outcome is Outcome.FAILED
         else None,
         eligible_at=eligible_at if (eligible_at or 0.0) >= (queued_at or 0.0) else None,
         time_limit=facts.time_limit,
-        state=job.state if is_last and job.active else None,
+        state=job.state if is_active else None,
         job_attempts=len(job.attempts),
         needs_accelerators=job.needs_accelerators,
-        first_at=earliest(queued_at, *starts.values(), worked_from, known_until),
+        first_at=earliest(queued_at, began, known_until),
         known_until=known_until,
-        held_until=held.until,
-        held_seconds=held.seconds,
-        times_known=held.whole,
+        held_until=held_until,
+        held_seconds=held_seconds,
+        times_known=times_known,
         wait_seconds=_wait(queued_at, eligible_at, holding[0]) if wait_was_seen else None,
-        startup_seconds=spent.get(Category.STARTUP),
-        training_seconds=spent.get(Category.TRAINING),
-        evaluation_seconds=spent.get(Category.EVALUATION),
-        stalled_seconds=spent.get(Category.STALLED),
-        lost_seconds=None if is_loss_unknown(job, attempt) else spent.get(Category.LOST),
-        unaccounted_seconds=spent.get(Category.UNACCOUNTED),
+        startup_seconds=startup,
+        training_seconds=training,
+        evaluation_seconds=evaluation,
+        stalled_seconds=stalled,
+        lost_seconds=None if is_loss_unknown(job, attempt) else lost,
+        unaccounted_seconds=unaccounted,
         node_list=folded(attempt.nodes) or None,
         root_cause=cause,
         failed_node=failure.node if failure else None,
@@ -133,32 +145,24 @@ def _unused_seconds(job: Job, attempt: Attempt) -> float | None:
 
 
 def _known_until(job: Job, attempt: Attempt) -> float | None:
-    bounds = [phase.end or phase.start for phase in attempt.phases]
-    if attempt.ended_at or attempt is not job.attempts[-1]:
-        return latest(attempt.ended_at, *bounds)
+    bound = (attempt.phases[-1].end or attempt.phases[-1].start) if attempt.phases else None
+    if attempt.ended_at or not attempt.is_last:
+        return latest(attempt.ended_at, bound)
     listed = job.facts.origin is Origin.API and job.facts.state in ACTIVE
     told_at = job.facts.at if listed else job.last_seen_at
-    return latest(job.last_activity_at, told_at or None, *bounds)
+    return latest(job.last_activity_at, told_at or None, bound)
 
 
-class _Held(NamedTuple):
-    until: float | None
-    seconds: float | None
-    whole: bool
-
-
-def _held(job: Job, attempt: Attempt, holding: list[Phase], known_until: float | None) -> _Held:
-    """Say for how long the attempt was preparing or running."""
+def _held(
+    job: Job, attempt: Attempt, holding: list[Phase], known_until: float | None
+) -> tuple[float | None, float | None, bool]:
+    """Give until when, and for how long, it was preparing or running, and whether that is all."""
     if not holding:
         # One that succeeded must have run, although we did not see it.
-        left_waiting = attempt.phases and attempt.outcome not in (
-            None,
-            Outcome.SUCCEEDED,
-            Outcome.ENDED,
-        )
+        left_waiting = attempt.phases and attempt.outcome not in _MAY_HAVE_RUN
         if left_waiting or job.state is State.PENDING or _never_started(attempt):
-            return _Held(None, 0.0, whole=True)
-        return _Held(None, None, whole=False)
+            return None, 0.0, True
+        return None, None, False
     seconds, end = 0.0, 0.0
     whole = not _began_unseen(job, holding[0])
     for phase in holding:
@@ -172,7 +176,7 @@ def _held(job: Job, attempt: Attempt, holding: list[Phase], known_until: float |
             if phase is attempt.phases[-1] and known_until and job.last_progress_at:
                 end = max(end, min(job.last_progress_at, known_until))
         seconds += end - phase.start
-    return _Held(end, seconds, whole)
+    return end, seconds, whole
 
 
 def _never_started(attempt: Attempt) -> bool:

@@ -7,17 +7,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from operator import itemgetter
 
 from msgspec.structs import replace
 
 from agent.model.budget import Category, Seconds, Stretch, WorkLog
 from agent.model.conditions import ConditionName
-from agent.model.job import Attempt, Job
+from agent.model.job import Attempt, Job, placed_phase
 from agent.model.states import Kind, Outcome, State
 from agent.model.values import earliest, latest
 
 _BUILDS = (Kind.COMPILE, Kind.IMAGE_BUILD)
+# What a phase counts as, where no log says more.
+_CATEGORIES = {
+    State.PENDING: Category.QUEUE,
+    State.PREPARING: Category.STARTUP,
+    State.RUNNING: Category.UNACCOUNTED,
+}
+_BUILD_CATEGORIES = dict.fromkeys(_CATEGORIES, Category.COMPILE) | {State.PENDING: Category.QUEUE}
 _CUT_SHORT = (Outcome.FAILED, Outcome.PREEMPTED, Outcome.RESTARTED)
 _GRAIN_SECONDS = 1.0  # some inputs give whole seconds
 # Where two stretches overlap, the category that comes later here says what the run was doing.
@@ -60,22 +66,22 @@ def attempt_stretches(job: Job, attempt: Attempt) -> list[Stretch]:
         return []
     start, end = extent
     is_build = job.kind in _BUILDS
-    # Without phases, a wait cannot be told from work. Image builds alone have no queue.
-    unknown = Category.COMPILE if job.kind is Kind.IMAGE_BUILD else Category.UNACCOUNTED
-    layers = [(-3.0, Stretch.of(unknown, start, end))]
+    phases = []
     for phase in attempt.phases:
         until = phase.end if phase.end is not None else end if phase is job.phases[-1] else start
-        if phase.name is State.PENDING:
-            category = Category.QUEUE
-        elif is_build:
-            category = Category.COMPILE
-        else:
-            category = Category.STARTUP if phase.name is State.PREPARING else Category.UNACCOUNTED
-        layers.append((-2.0, Stretch.of(category, phase.start, until)))
-    if not job.journal.work or is_build:
+        category = (_BUILD_CATEGORIES if is_build else _CATEGORIES)[phase.name]
+        if until > phase.start:
+            phases.append(Stretch(phase.start, until, {category: until - phase.start}))
+    has_work = job.journal.work and not is_build
+    if not has_work and _fill(phases, start, end):
+        return phases
+    # Without phases, a wait cannot be told from work. Image builds alone have no queue.
+    unknown = Category.COMPILE if job.kind is Kind.IMAGE_BUILD else Category.UNACCOUNTED
+    layers = [(-3.0, Stretch.of(unknown, start, end)), *((-2.0, each) for each in phases)]
+    if not has_work:
         return _overlay(layers, start, end)
 
-    placed = next((phase for phase in attempt.phases if phase.name is not State.PENDING), None)
+    placed = placed_phase(attempt.phases)
     if placed is None and attempt is job.attempts[-1] and job.state is State.PENDING:
         return _overlay(layers, start, end)
     # A change that we noticed late, or not at all, may have come well before.
@@ -85,6 +91,15 @@ def attempt_stretches(job: Job, attempt: Attempt) -> list[Stretch]:
     stretches = _overlay(layers, start, end)
     kept_until = _kept_until(job, attempt, stretches[0].start, stretches[-1].end)
     return stretches if kept_until is None else _with_loss(stretches, kept_until)
+
+
+def _fill(stretches: Sequence[Stretch], start: float, end: float) -> bool:
+    """Say whether the stretches follow each other from the start to the end."""
+    for stretch in stretches:
+        if stretch.start != start:
+            return False
+        start = stretch.end
+    return bool(stretches) and start == end
 
 
 def _extent(job: Job, attempt: Attempt) -> tuple[float, float] | None:
@@ -275,9 +290,6 @@ def _overlay(layers: Sequence[_Layer], start: float, end: float) -> list[Stretch
     """Give each moment to the stretch of the highest rank, or of those to the first listed."""
     if start == end:  # such as a job of which only the submission is known
         return [Stretch.of(Category.UNACCOUNTED, start, end)]
-    _, top = max(layers, key=itemgetter(0))
-    if top.start <= start and end <= top.end:  # such as a job that has only waited
-        return [_cut(top, start, end)]
     waiting = sorted(
         ((each.start, -rank, index) for index, (rank, each) in enumerate(layers)), reverse=True
     )

@@ -94,6 +94,8 @@ def worth_keeping(points: Sequence[Progress]) -> list[Progress]:
 
     A parser may thin with this as it goes, and where it happens to stop makes no difference.
     """
+    if not points:
+        return []
     journal = merge_journal(Journal(), points)
     times = {*journal.step_times, *journal.evaluation_times, *journal.starting_times}
     times.update(point.at for point in (*journal.training, *journal.evaluation, *journal.minutes))

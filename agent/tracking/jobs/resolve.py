@@ -120,6 +120,8 @@ def resolve(
         job_id=job_id,
         kind=kind,
         state=state,
+        active=state in ACTIVE,
+        final=is_final,
         facts=facts,
         labels=_exported_labels(facts.labels, team, context),
         team=team,
