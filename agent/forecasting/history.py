@@ -41,9 +41,9 @@ class _Change(IntEnum):
 
 class History:
     def __init__(
-        self, entries: Iterable[Entry], *, asked_from: float = -math.inf, oldest: float = math.inf
+        self, entries: Iterable[Entry], *, only_at: float | None = None, oldest: float = math.inf
     ) -> None:
-        """Prepare a replay, with no cases that only times before `asked_from` would need.
+        """Prepare a replay. With `only_at`, it has no cases that only other times would need.
 
         Nor are any kept for waits longer than `oldest` seconds. Both only save work.
         """
@@ -63,7 +63,9 @@ class History:
                 events.append((entry.left_at, _Change.RELEASE, number, 0, entry))
         for age, seconds in enumerate(AGES[: nearest_age(min(oldest, AGES[-1])) + 1]):
             ordered = [e for e in ordered if e.joined_at + seconds < e.waits_until and e.wait_seen]
-            cases = _still_kept(_thinned(ordered), asked_from - seconds)
+            if only_at is not None:
+                ordered = [e for e in ordered if e.joined_at + seconds <= only_at]
+            cases = _thinned(ordered) if only_at is None else _latest(_thinned(ordered))
             events += ((e.joined_at + seconds, _Change.AGE, n, age, e) for n, e in enumerate(cases))
         self._events = sorted(events, reverse=True)
 
@@ -144,16 +146,12 @@ def _thinned(entries: Iterable[Entry]) -> Iterator[Entry]:
             yield entry
 
 
-def _still_kept(entries: Iterable[Entry], joined_by: float) -> list[Entry]:
-    """Give the entries, without those that newer cases will have pushed out by `joined_by`."""
+def _latest(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Give the entries, without those that newer cases would push out."""
     kept: defaultdict[Kind, deque[Entry]] = defaultdict(lambda: deque(maxlen=CASES_KEPT))
-    later = []
     for entry in entries:
-        if entry.joined_at <= joined_by:
-            kept[entry.kind].append(entry)
-        else:
-            later.append(entry)
-    return [*chain.from_iterable(kept.values()), *later]
+        kept[entry.kind].append(entry)
+    return chain.from_iterable(kept.values())
 
 
 def _groups(jobs: Sequence[Case]) -> Iterable[list[int]]:

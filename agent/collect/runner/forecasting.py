@@ -74,7 +74,7 @@ class Forecaster:
             history = self._history = None  # so that two are never in memory
             rows = ledger.latest_rows(reader.db, self._source, LEDGER_ROWS)
             entries = in_line(entries_of(rows, pools), state.jobs)
-            history = History(entries, asked_from=now)
+            history = History(entries, only_at=now)
             history.advance(now)
             self._history, self._rows, self._pools = history, len(entries), names
         rows = ledger.current_rows(reader.db, self._source, history.now, LEDGER_ROWS)

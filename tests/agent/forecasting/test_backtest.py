@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.forecasting.backtest import judge, replay, score
-from agent.forecasting.cases import Case, quantiles
+from agent.forecasting.cases import CASES_KEPT, Case, Cases, quantiles
 from agent.forecasting.entries import Entry
 from agent.forecasting.history import History
 from agent.model.job import QueueKey
@@ -123,3 +123,23 @@ def test_the_score_is_the_pinball_loss_on_the_logarithm():
     doublings = (0.1 * 3 + 0.5 * 2 + 0.9 * 1) + (0.1 * 1 + 0 + 0.1 * 1)
     assert result.loss == pytest.approx(doublings * math.log(2) / 6)
     assert (result.early, result.within, result.late) == (0, 0.5, 0.5)
+
+
+@pytest.mark.parametrize(("kept", "spread"), [(40, 1), (250, 1), (CASES_KEPT, 0.1), (2000, 3)])
+def test_the_search_finds_the_same_cases_as_a_comparison_with_each(kept, spread):
+    chance, store = random.Random(kept), Cases()
+    *cases, job = (
+        Case(entry, 0.0, tuple(chance.gauss(0, spread) for _ in range(3)), 0.0)
+        for entry in entries(busy_queue(kept + 1))
+    )
+    for case in cases:
+        store.add(case)
+
+    def distance(newer, case):
+        staleness = math.sqrt(0.5 * math.log1p(newer / 20))
+        return math.hypot(
+            math.dist(case.point, job.point), case.entry.user != job.entry.user, staleness
+        )
+
+    every = sorted(enumerate(cases[::-1][:CASES_KEPT]), key=lambda each: distance(*each))
+    assert {case for _, case in store.nearest(job)} == {case for _, case in every[:100]}

@@ -1,6 +1,7 @@
 """Each boundary between phases comes from the input that knows it best."""
 
 import itertools
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,9 @@ from hypothesis import strategies as st
 
 from agent.model.observations import Failure, JobFacts, Transition
 from agent.model.states import PHASES, Bound, FailureReason, Origin, State
+from agent.tracking.evidence.merge import Ending
+from agent.tracking.jobs.requeues import in_attempts, with_requeues
+from agent.tracking.jobs.timeline import reconciled, timeline_of
 from exporters.views.jobs import job_document
 from tests.support.pages import Answer
 from tests.support.rig import Rig, make_source
@@ -169,3 +173,33 @@ def test_an_outcome_that_its_input_may_yet_change_is_not_counted():
     rig.observe(completes="jobs")
 
     assert rig.counters.finished == {("job", "failed"): 1}
+
+
+def test_the_short_cuts_for_a_plain_history_change_no_timeline():
+    chance, taken = random.Random(0), 0
+
+    def rarely(usual, *others):
+        return usual if chance.random() < 0.9 else chance.choice(others)
+
+    for _ in range(5000):
+        states = sorted(chance.sample(list(State), chance.randint(2, 4)), key=list(State).index)
+        times = sorted(T0 + chance.choice((0, 0.5, 10, 20, 30)) for _ in states)
+        origin, state = chance.choice(list(Origin)), rarely(states[-1], *State)
+        steps = sorted(
+            Transition(
+                "j",
+                rarely(origin, *Origin),
+                rarely(at, *times),
+                each,
+                rarely(0, 1),
+                rarely(False, True),
+                rarely(Bound.EXACT, *Bound),
+            )
+            for at, each in zip(times, states, strict=True)
+        )
+        endings = [Ending(rarely(times[-1], *times), State.FAILED, T0)] * chance.randrange(2)
+
+        assert list(timeline_of(steps, state)) == reconciled(steps, state)
+        assert with_requeues(steps, endings, state) == in_attempts(steps, endings, state)
+        taken += timeline_of(steps, state) is steps
+    assert taken > 100
