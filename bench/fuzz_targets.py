@@ -193,7 +193,7 @@ def _slurm_rows(data, command):
     """Give a capture's rows with the columns that we ask for."""
     captured = slurm_columns(command)
     try:
-        rows = slurm_commands.split_rows(data.decode(errors="replace"), "|q7|", len(captured))
+        rows = slurm_commands.split_rows(data, "|q7|", len(captured))
     except ValueError as error:
         raise FormatError(str(error)) from error
     return [defaultdict(str, slurm_commands.named(row, captured)) for row in rows]

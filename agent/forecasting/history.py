@@ -43,9 +43,9 @@ class History:
     def __init__(
         self, entries: Iterable[Entry], *, only_at: float | None = None, oldest: float = math.inf
     ) -> None:
-        """Prepare a replay. With `only_at`, it has no cases that only other times would need.
+        """Prepare a replay. With `only_at`, replay up to then, and keep only what that time needs.
 
-        Nor are any kept for waits longer than `oldest` seconds. Both only save work.
+        No cases are kept for waits longer than `oldest` seconds. Both only save work.
         """
         self.now = -math.inf
         self.queues: defaultdict[QueueKey, QueueState] = defaultdict(QueueState)
@@ -68,6 +68,10 @@ class History:
             cases = _thinned(ordered) if only_at is None else _latest(_thinned(ordered))
             events += ((e.joined_at + seconds, _Change.AGE, n, age, e) for n, e in enumerate(cases))
         self._events = sorted(events, reverse=True)
+        if only_at is not None:
+            self.advance(only_at)
+            for key, queue in self.queues.items():
+                self.queues[key] = queue.emptied()  # who waits now is for the asker to say
 
     def advance(self, now: float) -> None:
         """Take in all that happened up to and including this time."""

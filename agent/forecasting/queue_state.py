@@ -38,38 +38,56 @@ class Situation(NamedTuple):
     load: float  # the share in use of the most that has been in use
 
 
+class _Column:
+    """Whole numbers, with the sum of those before any place."""
+
+    def __init__(self) -> None:
+        self._values: list[int] = []
+        self._total = 0
+        self._sums: list[int] | None = None
+        self._asked = 0  # since it last changed
+
+    def insert(self, index: int, value: int) -> None:
+        self._values.insert(index, value)
+        self._total, self._sums, self._asked = self._total + value, None, 0
+
+    def remove(self, index: int) -> None:
+        self._total, self._sums, self._asked = self._total - self._values.pop(index), None, 0
+
+    def sum_before(self, index: int) -> int:
+        values, self._asked = self._values, self._asked + 1
+        if self._asked < _ASKS_WORTH_A_TABLE:  # so add up from the nearer end
+            is_early = 2 * index < len(values)
+            return sum(values[:index]) if is_early else self._total - sum(values[index:])
+        if self._sums is None:
+            self._sums = [0, *accumulate(values)]
+        return self._sums[index]
+
+
 class _Line:
     """Waiting jobs in their order, and when earlier ones started."""
 
     def __init__(self) -> None:
         self.starts: list[float] = []
         self._order: list[tuple[float, int, str, int]] = []
-        self._tasks: list[int] = []
-        self._work: list[float] = []
-        self._sums: tuple[list[int], list[float]] | None = None
-        self._asked = 0  # since it last changed
+        self._tasks, self._work = _Column(), _Column()
 
     def add(self, entry: Entry) -> None:
         index = bisect_left(self._order, key := entry.start_order)
         self._order.insert(index, key)
         self._tasks.insert(index, entry.tasks)
-        self._work.insert(index, entry.tasks * entry.size * entry.time_limit)
-        self._sums, self._asked = None, 0
+        self._work.insert(index, round(entry.tasks * entry.size * entry.time_limit))
 
     def remove(self, entry: Entry) -> None:
         index = bisect_left(self._order, entry.start_order)
-        del self._order[index], self._tasks[index], self._work[index]
-        self._sums, self._asked = None, 0
+        del self._order[index]
+        self._tasks.remove(index)
+        self._work.remove(index)
 
-    def ahead_of(self, entry: Entry) -> tuple[int, float]:
+    def ahead_of(self, entry: Entry) -> tuple[int, int]:
         """Give the number of jobs, and their accelerator-seconds."""
         index = bisect_left(self._order, entry.start_order)
-        self._asked += 1
-        if self._asked < _ASKS_WORTH_A_TABLE:
-            return sum(self._tasks[:index]), sum(self._work[:index])
-        if self._sums is None:
-            self._sums = [0, *accumulate(self._tasks)], [0.0, *accumulate(self._work)]
-        return self._sums[0][index], self._sums[1][index]
+        return self._tasks.sum_before(index), self._work.sum_before(index)
 
     def seconds_to_start(self, jobs: int, now: float) -> float:
         recent = min(len(self.starts), max(jobs, _FEWEST_STARTS))

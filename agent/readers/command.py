@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -26,18 +27,18 @@ class Output:
 class _Capture(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
         self.pid: int | None = None
-        self.streams = {1: bytearray(), 2: bytearray()}
+        self.streams = {1: io.BytesIO(), 2: io.BytesIO()}  # which give their bytes uncopied
         self.closed = {1: asyncio.Event(), 2: asyncio.Event()}
         self.exited = asyncio.Event()
         self.finished = asyncio.Event()  # exited, or said too much
         self.overflowed = False
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        if len(self.streams[fd]) + len(data) > MAX_OUTPUT_BYTES:
+        if self.streams[fd].tell() + len(data) > MAX_OUTPUT_BYTES:
             self.overflowed = True
             self.finished.set()
         else:
-            self.streams[fd] += data
+            self.streams[fd].write(data)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         self.closed[fd].set()
@@ -64,7 +65,8 @@ async def run_command(argv: Sequence[str], env: Mapping[str, str | None] | None 
         _running.remove(capture)
     if capture.overflowed:
         raise PollError(f"{argv[0]} printed more than {MAX_OUTPUT_BYTES // 2**20} MiB")
-    return Output(exit_code, bytes(capture.streams[1]), capture.streams[2].decode(errors="replace"))
+    stdout, stderr = (stream.getvalue() for stream in capture.streams.values())
+    return Output(exit_code, stdout, stderr.decode(errors="replace"))
 
 
 async def _run(argv: Sequence[str], env: Mapping[str, str | None] | None, capture: _Capture) -> int:

@@ -40,26 +40,24 @@ class Forecaster:
         self._pools: set[tuple[str, str]] = set()
         self._polled_at: float | None = None
         self._round_at = self._full_round_at = -math.inf
-        self._pending = 0
-        self._tried: set[tuple[str, int]] = set()
+        self._tried: dict[str, int] = {}  # the attempt of each job
 
     def due(self, state: SourceState, now: float) -> list[str]:
         """Give the jobs to forecast. Without a new poll there are none: they may have started."""
         polled_at = state.record.last_success.get(JOBS_COLLECTOR)
-        too_soon = abs(now - self._round_at) < self._pending * _SECONDS_PER_JOB_FOR_NEW
+        too_soon = abs(now - self._round_at) < len(self._tried) * _SECONDS_PER_JOB_FOR_NEW
         if too_soon or polled_at is None or polled_at == self._polled_at:
             return []
         self._polled_at, self._round_at = polled_at, now
-        active = (state.jobs[job_id] for members in state.queues.values() for job_id in members)
-        pending = {(j.job_id, j.attempts[-1].number): j for j in active if takes_a_turn(j)}
-        tried, self._tried, self._pending = self._tried, set(pending), len(pending)
+        pending, tried = list(filter(takes_a_turn, state.jobs.values())), self._tried
+        self._tried = {job.job_id: job.attempts[-1].number for job in pending}
         if abs(now - self._full_round_at) >= max(_SOONEST_SECONDS, len(pending) * _SECONDS_PER_JOB):
             self._full_round_at = now
-            tried = set()
+            tried = {}
         return [
             job.job_id
-            for key, job in pending.items()
-            if key not in tried
+            for job in pending
+            if tried.get(job.job_id) != job.attempts[-1].number
             or awaits_deadline(job, polled_at)
             or (job.forecast and job.forecast.start_p90 < now)
         ]
@@ -75,7 +73,6 @@ class Forecaster:
             rows = ledger.latest_rows(reader.db, self._source, LEDGER_ROWS)
             entries = in_line(entries_of(rows, pools), state.jobs)
             history = History(entries, only_at=now)
-            history.advance(now)
             self._history, self._rows, self._pools = history, len(entries), names
         rows = ledger.current_rows(reader.db, self._source, history.now, LEDGER_ROWS)
         return forecast_jobs(history, list(entries_of(rows, pools)), state, set(job_ids), now)

@@ -1,5 +1,6 @@
 """Runs Slurm's commands, and splits what they print into rows of named fields."""
 
+import io
 import os
 import secrets
 from collections.abc import Sequence
@@ -14,6 +15,9 @@ from agent.sources.slurm import accounting, capacity, listing
 from agent.sources.slurm.settings import SlurmSettings
 
 SEPARATOR = "\0"  # which no field can hold
+_END_OF_ROW = SEPARATOR + "\n"
+_BLOCK_BYTES = 2**16
+_OTHER_FIELDS = "other fields than were asked for"
 
 # These would change what is listed, or how, without a word.
 _OPTION_VARIABLES = (
@@ -68,7 +72,9 @@ def window(start: float, end: float) -> list[str]:
 
 
 async def configuration(settings: SlurmSettings) -> dict[str, str]:
-    lines = (await _run(settings.scontrol, ["show", "config"])).splitlines()
+    lines = (
+        (await _run(settings.scontrol, ["show", "config"])).decode(errors="replace").splitlines()
+    )
     pairs = (line.partition("=") for line in lines)
     return {key.strip(): value.strip() for key, _, value in pairs}
 
@@ -83,21 +89,26 @@ def _lower(columns: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(map(str.lower, columns))
 
 
-def split_rows(output: str, delimiter: str, width: int) -> list[str]:
+def split_rows(output: bytes, delimiter: str, width: int) -> list[str]:
     """Split output in which the delimiter follows every field. Raises `ValueError`."""
-    *rows, rest = output.replace(delimiter, SEPARATOR).split(SEPARATOR + "\n")
-    whole: list[str] = []
-    begun = ""
-    for row in rows:
-        row = begun + row  # noqa: PLW2901
-        # A name that begins with a line break looks like the end of a row.
-        is_short = row.count(SEPARATOR) < width - 1
-        begun = f"{row}{SEPARATOR}\n" if is_short else ""
-        if not is_short:
-            whole.append(row)
-    if begun or rest.strip() or any(row.count(SEPARATOR) >= width for row in whole):
-        raise ValueError("other fields than were asked for")
-    return whole
+    rows, begun, lines = [], "", io.BytesIO(output)
+    # A long queue's output is tens of megabytes, so no copy of the whole is made.
+    while block := lines.read(_BLOCK_BYTES) + lines.readline():
+        text = begun + block.decode(errors="replace").replace(delimiter, SEPARATOR)
+        *ended, rest = text.split(_END_OF_ROW)
+        begun = ""
+        for piece in ended:
+            row = begun + piece
+            if (separators := row.count(SEPARATOR)) >= width:
+                raise ValueError(_OTHER_FIELDS)
+            # A name that begins with a line break looks like the end of a row.
+            begun = row + _END_OF_ROW if separators < width - 1 else ""
+            if not begun:
+                rows.append(row)
+        begun += rest
+    if begun.strip():
+        raise ValueError(_OTHER_FIELDS)
+    return rows
 
 
 def _new_delimiter() -> str:
@@ -129,7 +140,7 @@ async def _rows(command: Command, options: list[str], delimiter: str, width: int
         raise PollError(f"{_name(command)} printed {error}", fix=fix) from error
 
 
-async def _run(command: Command, options: list[str]) -> str:
+async def _run(command: Command, options: list[str]) -> bytes:
     inherited = [name for name in os.environ if name.startswith(_OPTION_VARIABLES)]
     output = await run_command(
         [*argv_of(command), *options], dict.fromkeys(inherited) | _ENVIRONMENT
@@ -140,7 +151,7 @@ async def _run(command: Command, options: list[str]) -> str:
     # An empty list is believed only if nothing went wrong on the way to it.
     if output.exit_code or (fault and "error" in output.stderr and not output.stdout):
         raise PollError(f"{_name(command)} {fault or f'exited with {output.exit_code}'}")
-    return output.stdout.decode(errors="replace")
+    return output.stdout
 
 
 def _name(command: Command) -> str:

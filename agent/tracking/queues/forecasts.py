@@ -38,7 +38,8 @@ def with_forecasts(
             continue
         waiting = record.waiting
         first = waiting.first_forecast or new
-        forecast = replace(new, outlasted=new.made_at > first.start_p90) if new and first else None
+        outlasted = new and first and new.made_at > first.start_p90
+        forecast = replace(new, outlasted=True) if new and outlasted else new
         if _matters(waiting.forecast, forecast):
             waiting = replace(waiting, forecast=forecast, first_forecast=first)
         if deadline and (changed := _to_store(job, deadline)):

@@ -365,7 +365,8 @@ async def test_output_that_is_not_slurms_never_means_no_jobs(make_rig):
 
 
 def test_a_name_may_begin_with_a_line_break():
-    assert split_rows("1@@\nx@@a@@\n2@@y@@b@@\n", "@@", 3) == ["1\0\nx\0a", "2\0y\0b"]
+    output = b"1@@\nx\ny@@a@@\n2@@y@@b@@\n" * 20_000  # so that blocks end at each kind of line
+    assert split_rows(output, "@@", 3) == ["1\0\nx\ny\0a", "2\0y\0b"] * 20_000
 
 
 @pytest.mark.parametrize(
