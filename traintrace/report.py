@@ -12,10 +12,11 @@ import tzlocal
 
 from agent.collect.plugin.settings import SettingsError
 from exporters.report.csv import to_csv
+from exporters.views.query import QueryError
 from exporters.views.usage.cells import seen_part, shown_cells, shown_columns, shown_total_cost
 from exporters.views.usage.coverage import Coverage
 from exporters.views.usage.document import make_report
-from exporters.views.usage.request import Request, RequestError
+from exporters.views.usage.request import Request
 from exporters.views.usage.schema import Report, Row
 from traintrace.ask.client import connect
 from traintrace.scan import ReportFormat
@@ -34,7 +35,7 @@ def run_report(
     parameters = {**parameters, "tz": parameters["tz"] or _local_zone()}
     try:
         request = Request.parse(parameters, time.time())
-    except RequestError as error:
+    except QueryError as error:
         raise SettingsError(f"--{error}") from error
     if paths and url:
         raise SettingsError("give paths to read or --url to ask, not both")

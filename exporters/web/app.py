@@ -15,11 +15,11 @@ from agent.snapshot import JobReader
 from exporters.views import schema
 from exporters.views.api import Views
 from exporters.views.links import GrafanaSettings
-from exporters.views.query import Query
+from exporters.views.query import Query, QueryError
 from exporters.views.redaction import redacting
 from exporters.views.search import find_runs
 from exporters.views.usage.attempts import list_attempts
-from exporters.views.usage.request import ReportSettings, RequestError
+from exporters.views.usage.request import ReportSettings
 from exporters.views.usage.schema import Attempts, Report
 from exporters.views.waits import waits_document
 from exporters.web import access, navigation
@@ -198,7 +198,7 @@ class Site:
     async def _usage_page(self, request: web.Request) -> web.Response:
         try:
             return html_response(await self._summed(request, usage.usage_page))
-        except RequestError as error:
+        except QueryError as error:
             return html_response(usage.refused_page(_parameters(request), str(error)), 400)
 
     async def _attempts(self, request: web.Request) -> Attempts:

@@ -6,7 +6,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from exporters.views.query import QueryError
-from exporters.views.usage.request import RequestError
 from exporters.web.pages.render import problem_page
 
 _NOT_PAGES = ("/metrics", "/-/", "/static/")
@@ -29,7 +28,7 @@ def guide(prefix: str, faults: Callable[[], Mapping[str, str]]) -> Middleware:
             return _redirect(request, f"../{name}")
         try:
             return await handler(request)
-        except (QueryError, RequestError) as error:
+        except QueryError as error:
             return _explained(path, 400, "Bad filter", str(error))
         except (web.HTTPNotFound, web.HTTPServiceUnavailable) as refusal:
             if path.startswith(_NOT_PAGES):

@@ -75,6 +75,23 @@ def test_an_old_failure_is_found_by_its_id_in_two_narrow_queries(node):
     assert node.ask("wait", job.id).returncode == 5
 
 
+def test_a_chain_that_has_left_the_queue_is_found_by_the_id_of_its_first_job(node):
+    first = node.job("llama3", 40 * DAY, 40 * DAY - 60, "TIMEOUT", trainer(10, 20, 30))
+    last = node.job("llama3", 39 * DAY, 39 * DAY - 60, "COMPLETED", trainer(40, 50, 60))
+
+    answer = node.ask("wait", first.id, "--json")
+
+    assert (answer.returncode, json.loads(answer.stdout)["current_job"]["job_id"]) == (0, last.id)
+
+
+def test_the_latest_job_is_the_last_submitted_although_ids_have_begun_again(node):
+    node.job("earlier", 90, 80)
+    node.next_number = 7
+    node.job("later", 30, 20)
+
+    assert node.why()["name"] == "later"
+
+
 def test_a_name_a_file_and_no_name_lead_to_the_job(node, tmp_path):
     node.job("fit", 3 * DAY, 3 * DAY - 5, "COMPLETED")
     job = node.job("fit", DAY, DAY - 5, output=OUT_OF_MEMORY)

@@ -63,9 +63,9 @@ class Planner:
             follower = Follower(watching, writer, health, self._mounts)
             yield Work("files", follower.run, [(s.settings, s.file_collector) for s in watching])
         for source in loaded.sources:
-            forecast = partial(keep_forecasting, source.name, writer, health)
+            forecast = partial(keep_forecasting, source.name, writer)
             yield Work(f"{source.name}/forecasts", forecast, source.settings)
-            judge = partial(keep_judging_nodes, source.name, writer, health)
+            judge = partial(keep_judging_nodes, source.name, writer)
             yield Work(f"{source.name}/suspect_nodes", judge)
             for schedule in source.schedules:
                 name = f"{source.name}/{schedule.poller.name}"

@@ -1,14 +1,13 @@
 """Keeps forecasts and deadlines up to date, off the engine's thread, while any job is pending."""
 
 import asyncio
-import logging
 import math
+import time
 from collections.abc import Collection
 from itertools import islice
 
 from agent.collect.plugin.collectors import JOBS_COLLECTOR
-from agent.collect.runner.health import Health
-from agent.collect.runner.writer import CommitError, Writer
+from agent.collect.runner.writer import Writer
 from agent.forecasting.entries import entries_of
 from agent.forecasting.history import History
 from agent.forecasting.present import forecast_jobs, in_line
@@ -17,8 +16,6 @@ from agent.snapshot import JobReader
 from agent.store import ledger
 from agent.tracking.queues.forecasts import awaits_deadline, takes_a_turn
 from agent.tracking.state import SourceState
-
-log = logging.getLogger(__name__)
 
 LEDGER_ROWS = 20_000
 _LOOK_SECONDS = 2.0
@@ -78,8 +75,8 @@ class Forecaster:
         return forecast_jobs(history, list(entries_of(rows, pools)), state, set(job_ids), now)
 
 
-async def keep_forecasting(source: str, writer: Writer, health: Health) -> None:
-    forecaster, part = Forecaster(source), f"{source}/forecasts"
+async def keep_forecasting(source: str, writer: Writer) -> None:
+    forecaster = Forecaster(source)
 
     def forecast(job_ids: Collection[str]) -> dict[str, Outlook]:
         with writer.reading() as reader:
@@ -87,16 +84,9 @@ async def keep_forecasting(source: str, writer: Writer, health: Health) -> None:
 
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        try:
-            if job_ids := forecaster.due(writer.snapshot.sources[source], await writer.now()):
+        if job_ids := forecaster.due(writer.snapshot.sources[source], time.time()):
+            with writer.guarding(source, "forecasts", "forecasting"):
                 outlooks = await asyncio.to_thread(forecast, job_ids)
                 while outlooks:
                     some = list(islice(outlooks, _STORED_AT_ONCE))
                     await writer.set_forecasts(source, {id_: outlooks.pop(id_) for id_ in some})
-                health.report_part(part, None)
-        except CommitError:
-            continue  # the state's own fault says so, and the next round tries again
-        except Exception as error:
-            if not health.parts.get(part):
-                log.exception("%s crashed", part)
-            health.report_part(part, f"forecasting crashed with {type(error).__name__}")

@@ -1,19 +1,15 @@
 """Keeps a source's suspect nodes up to date, from the ledger and off the event loop."""
 
 import asyncio
-import logging
 import math
 import time
 
-from agent.collect.runner.health import Health
-from agent.collect.runner.writer import CommitError, Writer
+from agent.collect.runner.writer import Writer
 from agent.model.inventory import Inventory, SuspectNode
 from agent.model.observations import Batch
 from agent.snapshot import JobReader
 from agent.store import ledger
 from agent.tracking.suspects import WINDOW_SECONDS, find_suspects
-
-log = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 50_000
 _SOONEST_SECONDS, _LATEST_SECONDS = 2.0, 600.0
@@ -26,8 +22,8 @@ def suspects_of(reader: JobReader, source: str) -> tuple[SuspectNode, ...]:
     return tuple(find_suspects(endings, {node.name for node in known}))
 
 
-async def keep_judging_nodes(source: str, writer: Writer, health: Health) -> None:
-    part, told_at = f"{source}/suspect_nodes", -math.inf
+async def keep_judging_nodes(source: str, writer: Writer) -> None:
+    told_at = -math.inf
 
     def judge() -> tuple[tuple[SuspectNode, ...], float]:
         began = time.thread_time()
@@ -37,21 +33,14 @@ async def keep_judging_nodes(source: str, writer: Writer, health: Health) -> Non
     while True:
         spent, judged_at = 0.0, time.monotonic()
         judged: object = writer.snapshot.sources[source].jobs
-        try:
+        with writer.guarding(source, "suspect_nodes", "judging nodes"):
             suspects, spent = await asyncio.to_thread(judge)
             known = writer.snapshot.sources[source].inventory.fresh.suspect_nodes or ()
             # An inventory goes stale unless it is told again.
             if suspects != known or (known and time.monotonic() - told_at > _LATEST_SECONDS):
+                judged = None  # so that another round follows at once, in case this fails
                 await writer.apply(source, Batch(inventories=[Inventory(suspect_nodes=suspects)]))
                 told_at = time.monotonic()
-            if health.parts.get(part):
-                health.report_part(part, None)
-        except CommitError:
-            judged = None  # the state's own fault says so, and the next round tries again
-        except Exception as error:
-            if not health.parts.get(part):
-                log.exception("%s crashed", part)
-            health.report_part(part, f"judging nodes crashed with {type(error).__name__}")
         await asyncio.sleep(min(_SOONEST_SECONDS + _REST_PER_SECOND * spent, _LATEST_SECONDS))
         # Until a job changes, only the passing of much time can change the verdict.
         while (  # noqa: ASYNC110 - no event tells of a change to one source's jobs

@@ -5,8 +5,9 @@ import contextlib
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from agent.collect.plugin.source import Source
@@ -103,23 +104,30 @@ class Writer:
             for index, (source, state) in enumerate(self.snapshot.sources.items()):
                 crashed = self._health.parts.get(f"{source}/tracking")
                 if index == 0 or crashed or state.next_change_at <= time.time():
-                    await self._tick(source)
+                    with self.guarding(source, "tracking", "tracking"):
+                        await self._call(partial(self._tick, source))
             if self._engine.is_time_to_prune(time.time()):
                 with contextlib.suppress(CommitError):
                     await self._call(lambda: self._engine.prune(time.time()))
 
-    async def _tick(self, source: str) -> None:
-        part = f"{source}/tracking"
+    def _tick(self, source: str) -> None:
+        self._engine.tick_source(source, time.time())
+
+    @contextlib.contextmanager
+    def guarding(self, source: str, part: str, activity: str) -> Iterator[None]:
+        """Report a crash in one round of a source's background work, and let the next go on."""
+        name = f"{source}/{part}"
         try:
-            await self._call(lambda: self._engine.tick_source(source, time.time()))
+            yield
         except CommitError:
-            return
+            return  # the state's own fault says so
         except Exception as error:
-            if not self._health.parts.get(part):
-                log.exception("%s crashed", part)
-            self._health.report_part(part, f"tracking crashed with {type(error).__name__}")
+            if not self._health.parts.get(name):
+                log.exception("%s crashed", name)
+            self._health.report_part(name, f"{activity} crashed with {type(error).__name__}")
         else:
-            self._health.report_part(part, None)
+            if self._health.parts.get(name):
+                self._health.report_part(name, None)
 
     async def ping(self) -> None:
         """Return once the engine's thread has answered. This does not touch the disk."""

@@ -16,6 +16,7 @@ from agent.collect.plugin.collectors import (
     PollError,
 )
 from agent.collect.plugin.source import FILES_COLLECTOR, LookedUp, Question
+from agent.model import values
 from agent.model.observations import Batch, JobFacts
 from agent.readers.files.mounts import Mounts
 from agent.sources.slurm import accounting, commands, fields, listing, output_paths
@@ -76,9 +77,9 @@ def _is_task(row: Row) -> bool:
     return "_" in row["jobid"] or row.get("arraytaskid", "")[:1].isdigit()
 
 
-def _order(row: Row) -> tuple[int, int]:
+def _order(row: Row) -> tuple[float, int]:
     submitted = row.get("submit") or row.get("submittime", "")
-    return fields.count(submitted) or 0, fields.count(_group(row)) or 0
+    return values.instant(submitted) or 0.0, fields.count(_group(row)) or 0
 
 
 class _Search:

@@ -20,9 +20,9 @@ from agent.collect.plugin.source import FILES_COLLECTOR
 from agent.joblog.output import JobOutput
 from agent.joblog.patterns import Patterns
 from agent.joblog.state import Look, OutputState, StreamNews
-from agent.model.job import Attempt, Job
+from agent.model.job import Attempt, Job, placed_phase
 from agent.model.observations import Batch, Output
-from agent.model.states import OutputStatus, State
+from agent.model.states import OutputStatus
 from agent.model.values import text
 from agent.readers.files.cursor import FileCursor
 from agent.readers.files.discovery import Root, root_of
@@ -315,10 +315,9 @@ def _end_of(task: Task) -> float:
 def _last_placed(job: Job) -> Iterator[tuple[Attempt, float]]:
     """Give the latest attempt that left the queue, if one did, and when."""
     for attempt in reversed(job.attempts):
-        for phase in attempt.phases:
-            if phase.name is not State.PENDING:
-                yield attempt, phase.start
-                return
+        if phase := placed_phase(attempt.phases):
+            yield attempt, phase.start
+            return
 
 
 def _known(task: Task) -> Output | None:

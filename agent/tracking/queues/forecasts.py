@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from agent.model.conditions import ConditionName
 from agent.model.counters import SourceCounters
 from agent.model.forecast import SHORTEST_DEADLINE, Deadline, Forecast, ForecastResult, Outlook
-from agent.model.job import Job, PlacedJob
+from agent.model.job import Job, PlacedJob, placed_phase
 from agent.model.states import State
 from agent.tracking.conditions.due import conditions_of, deadline_in_force
 from agent.tracking.queues.membership import waits_its_turn
@@ -128,7 +128,7 @@ def _result(job: PlacedJob, first: Forecast) -> ForecastResult | None:
     attempt = next((each for each in job.attempts if each.number == first.attempt), None)
     if attempt is None:
         return None
-    started_at = next((p.start for p in attempt.phases if p.name is not State.PENDING), None)
+    started_at = placed.start if (placed := placed_phase(attempt.phases)) else None
     # One that was cancelled in the queue can only prove that the range ended too soon.
     if (started_at or attempt.ended_at or 0.0) > first.start_p90:
         return ForecastResult.LATE

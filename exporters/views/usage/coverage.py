@@ -169,7 +169,9 @@ class Coverage:
         else:
             subject = "the files are" if self.of_files else "the ledger is"
             share = math.floor(100 * _length(covered) / _length([*covered, *self._unread()]))
-            part = f"in {len(covered)} stretches" if covered[1:] else _spelled(covered[0], zone)
+            since, until = (local_time(at, zone) for at in covered[0])
+            part = f"at {since}" if since == until else _spelled(covered[0], zone)
+            part = f"in {len(covered)} stretches" if covered[1:] else part
             yield (
                 f"This window is partial: {subject} complete for {brief_duration(_length(covered))}"
                 f" of it{f' ({share}%)' if share < 100 else ''}, {part} ({zone})."

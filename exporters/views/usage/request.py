@@ -9,14 +9,11 @@ from datetime import tzinfo
 from agent.collect.plugin.settings import Section, Text
 from agent.model.dates import PERIODS, DateError, parse_window, zone_named
 from agent.store import usage
+from exporters.views.query import QueryError
 from exporters.views.usage.schema import FIGURES
 
 KEYS = (*(key for key in usage.KEYS if key != "accelerator_type"), "source", *PERIODS)
 PARAMETERS = ("since", "until", "by", "tz", "user", "team", "sort", "order")
-
-
-class RequestError(Exception):
-    """A parameter is wrong. The message names it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +48,14 @@ class Request:
                 by, *parse_window(since, until, zone, now), zone, only, sort, order == "desc"
             )
         except DateError as error:
-            raise RequestError(str(error)) from error
+            raise QueryError(str(error)) from error
 
 
 def require_known(problem: str, name: str, known: Collection[str]) -> None:
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"did you mean {close[0]!r}? " if close else ""
-        raise RequestError(f"{problem} {name!r}; {hint}choose from {', '.join(known)}")
+        raise QueryError(f"{problem} {name!r}; {hint}choose from {', '.join(known)}")
 
 
 class ReportSettings(Section, frozen=True, kw_only=True):

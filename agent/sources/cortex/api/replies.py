@@ -13,7 +13,7 @@ from agent.collect.plugin.collectors import (
 from agent.collect.plugin.readings import failure_reason, noticed_change, stated, unmapped_reason
 from agent.model import values
 from agent.model.inventory import Inventory, Pool
-from agent.model.job import Job
+from agent.model.job import Job, placed_phase
 from agent.model.observations import (
     Batch,
     Failure,
@@ -216,7 +216,7 @@ def _changes(facts: JobFacts, row: Fields, jobs: Mapping[str, Job]) -> list[Tran
     if state is None or state is State.UNKNOWN:
         return []
     since = facts.ended_at or values.instant(row.get("state_changed_at"))
-    has_left_queue = known and any(phase.name is not State.PENDING for phase in known.phases)
+    has_left_queue = known and placed_phase(known.phases)
     if state is State.PENDING and not has_left_queue:
         since = facts.submitted_at or since
     if since is None:

@@ -15,8 +15,9 @@ from agent.store import database
 from agent.store.store import Store
 from agent.tracking.state import Policy
 from exporters.report.csv import to_csv
+from exporters.views.query import QueryError
 from exporters.views.usage.cells import shown_cells
-from exporters.views.usage.request import ReportSettings, RequestError
+from exporters.views.usage.request import ReportSettings
 from exporters.web.pages.usage import report as make_report
 from exporters.web.pages.usage import usage_page
 from tests.support.rig import Rig, make_source
@@ -341,5 +342,5 @@ def test_no_cell_of_the_csv_is_a_formula(name):
     ],
 )
 def test_a_bad_parameter_is_named(parameters, named):
-    with pytest.raises(RequestError, match=named):
+    with pytest.raises(QueryError, match=named):
         report(polled(), **parameters)

@@ -12,7 +12,7 @@ from agent.model.users import User, Users
 from exporters.views.query import Query, QueryError
 from exporters.views.usage.attempts import list_attempts
 from exporters.views.usage.cells import seen_part, shown_cells, shown_total_cost
-from exporters.views.usage.request import ReportSettings, RequestError
+from exporters.views.usage.request import ReportSettings
 from exporters.web.pages.usage import csv_name, usage_page
 from tests.exporters.views.usage.test_sums import DAY, HOUR, T0, at, cells, polled, report, tell
 from traintrace.report import run_report
@@ -151,7 +151,7 @@ def test_attempts_are_paged_and_no_filter_is_ignored(rig):
     with rig.engine.reading(rig.now) as reader:
         listing = list_attempts(reader, {"offset": "1", "limit": "2"})
         for wrong in ({"teem": "x"}, {"cause": "oom"}, {"figure": "x"}, {"without": "x"}):
-            with pytest.raises(RequestError):
+            with pytest.raises(QueryError):
                 list_attempts(reader, wrong)
 
     assert listing["total"] == 4
