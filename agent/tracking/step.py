@@ -125,7 +125,7 @@ class _Step:
             record = replace(context.record, jobs_seen=context.record.jobs_seen + new)
             self._context = StepContext(context.source, record, context.policy, context.now)
         if rejections := [*batch.rejections, *self.changes.rejections]:
-            self._count(SourceCounters(rejected=Counter(each.reason for each in rejections)))
+            self._count(SourceCounters(rejected=Counter([each.reason for each in rejections])))
 
     def _absorb(self, job_id: str, observations: list[Observation]) -> None:
         stored = self._set.record(job_id)

@@ -21,6 +21,7 @@ RUN_TIME: Metric[Seconds] = Metric(
     lambda spent: [((category,), seconds) for category, seconds in spent.items()],
 )
 RUN_METRICS = (RUN_TIME,)
+_NOTHING_CLOSED: Seconds = {}  # shared by all the runs of a long queue
 
 
 class _Budget(NamedTuple):
@@ -106,4 +107,5 @@ def _budget(snapshot: Snapshot, source: str, run_id: str, now: float) -> _Budget
     if is_scan or not stretches or stretches[-1].end < math.inf:
         return _Budget(closed)
     growing, since = next(iter(stretches[-1].seconds)), stretches[-1].start
-    return _Budget(closed, growing, since, closed.pop(growing, 0.0) - since)
+    offset = closed.pop(growing, 0.0) - since
+    return _Budget(closed or _NOTHING_CLOSED, growing, since, offset)

@@ -9,7 +9,6 @@ from typing import Any
 
 from agent.collect.runner.health import Health
 from agent.model.inventory import Inventory
-from agent.model.states import State
 from agent.snapshot import Snapshot
 from exporters.prometheus.agent_metrics import AGENT_METRICS, CONFIG_METRICS, NOTIFY_METRICS
 from exporters.prometheus.explanation_metrics import EXPLANATION_METRICS
@@ -143,9 +142,9 @@ def _shed(rows: list[Row], room: int) -> None:
     rows.sort(key=attrgetter("importance"))
     healthy = [row for row in rows if not row.may_alert]
     for chosen, kept in (
-        ((row for row in healthy if row.job.state is State.PENDING), _START_OR_END_ALERTS),
+        ((row for row in healthy if row.is_pending), _START_OR_END_ALERTS),
         ((row for row in rows if row.job.sub_jobs), _WITHOUT_OPERATIONS),
-        ((row for row in healthy if row.job.state is not State.PENDING), _START_OR_END_ALERTS),
+        ((row for row in healthy if not row.is_pending), _START_OR_END_ALERTS),
         ((row for row in rows if row.may_alert), _USED_BY_ALERTS),
     ):
         for row in chosen:

@@ -40,6 +40,9 @@ def limited(shape: Shape, names: frozenset[str]) -> tuple[Shape, int]:
     return kept, _series_in(shape) - _series_in(kept)
 
 
+_shared: Callable[[Shape], Shape] = lru_cache(maxsize=1024)(bytes)
+
+
 @lru_cache(maxsize=1024)
 def _series_in(shape: Shape) -> int:
     return sum(JOB_METRICS[index].series_per_sample for index in shape)
@@ -48,14 +51,13 @@ def _series_in(shape: Shape) -> int:
 class Row:
     """One job in the scrape."""
 
-    __slots__ = ("importance", "job", "may_alert", "shape", "wanted", "written")
+    __slots__ = ("importance", "is_pending", "job", "may_alert", "shape", "wanted", "written")
 
     def __init__(self, job: Job) -> None:
         self.job = job
         samplers = _samplers(tuple(map(bool, _PARTS(job))))
-        self.shape = bytes(
-            [i for i, samples in samplers for _, value in samples(job) if value is not None]
-        )
+        found = [i for i, samples in samplers for _, value in samples(job) if value is not None]
+        self.shape = _shared(bytes(found))
         self.wanted = self.shape  # what the next scrape is to have. The cap may cut this down
         self.written: Shape | None = None
         # An alert may be about this job or its run, and so need its owner.
@@ -63,7 +65,8 @@ class Row:
             job.attention or job.failure_seen_at or job.last_error_at or job.restarts
         )
         # Pending jobs rank lowest, the newest first, then finished jobs, the oldest first.
-        if job.state is State.PENDING:
+        self.is_pending = job.state is State.PENDING
+        if self.is_pending:
             self.importance = 0, -(job.submitted_at or 0.0), job.source, job.job_id
         else:
             self.importance = 1 + job.active, job.changed_at, job.source, job.job_id

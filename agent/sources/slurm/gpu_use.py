@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
@@ -56,8 +55,7 @@ class GpuUse:
         self._metrics, self._limit = metrics, settings.stuck_after.unused
         self._timeout = settings.timeout_of(COLLECTOR)
         self._url = http.parse_url(metrics.url, "gpu_metrics.url") / "api/v1/query"
-        ca_file = metrics.ca_file and os.path.expanduser(metrics.ca_file)
-        self._tls = http.tls_context("gpu_metrics.ca_file", ca_file=ca_file)
+        self._tls = http.tls_context("gpu_metrics.ca_file", ca_file=metrics.ca_file)
         self._read_at = -math.inf
 
     async def poll(self, context: PollContext) -> Batch:

@@ -77,10 +77,10 @@ class QueueSummary:
 
 
 def summarise_queues(jobs: Sequence[Job]) -> list[QueueSummary]:
-    pending = [job for job in jobs if job.state is State.PENDING]
+    waits, intended = State.PENDING, PendingReason.INTENDED  # each look-up of a member is slow
     working_until: dict[QueueKey, float] = {}  # for each queue that has holders
     last_left_at: dict[tuple[str, Kind], float] = {}
-    for job in [job for job in jobs if job.state is not State.PENDING]:
+    for job in [job for job in jobs if job.state is not waits]:
         name, left_at = (job.facts.pool or "", job.kind), (job.started_at and job.ended_at) or 0.0
         last_left_at[name] = max(left_at, last_left_at.get(name, 0.0))
         if job.queue:
@@ -88,13 +88,13 @@ def summarise_queues(jobs: Sequence[Job]) -> list[QueueSummary]:
             working_until[job.queue] = max(working_until.get(job.queue, 0.0), deadline)
 
     summaries = {name: QueueSummary(*name) for name in last_left_at}
-    for job in pending:
+    for job in [job for job in jobs if job.state is waits]:
         name, known = (job.facts.pool or "", job.kind), job.last_known_reason
         summary = summaries.get(name) or summaries.setdefault(name, QueueSummary(*name))
         summary.waiting += job.facts.tasks or 1
-        if not (phase := job.open_phase) or (known and known.reason is PendingReason.INTENDED):
+        if not (phase := job.open_phase) or (known and known.reason is intended):
             continue
-        since = max(phase.start, job.eligible_at or 0.0)
+        since = at if (at := job.eligible_at) and at > phase.start else phase.start
         if not summary.oldest_wait_start or since < summary.oldest_wait_start:
             summary.oldest_wait_start = since
         if job.diagnosis and job.diagnosis.conclusive:

@@ -7,10 +7,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
+from itertools import groupby
 from operator import attrgetter
 from typing import Annotated
 
-from msgspec import UNSET, Meta, Struct, ValidationError, convert, field
+from msgspec import Meta, Struct, ValidationError, convert, field
 
 from agent.collect.plugin.collectors import FileContext, FormatError, LineFormat
 from agent.collect.plugin.cursors import encoded, restore
@@ -59,7 +60,7 @@ _MARK_EVERY = 50
 _PACE_OPERATIONS = 2 * RECENT_TIMES  # some are left out as follow-ups
 _MAX_FOLLOW_UP_SECONDS = 60.0
 
-_duration = attrgetter("duration_s")
+_duration, _sub_job = attrgetter("duration_s"), attrgetter("job_id")
 
 # Other operations have no category: a `generate` may serve training, an evaluation or neither.
 _CATEGORIES = {
@@ -119,12 +120,8 @@ class OperationFold:
     def add(self, records: Sequence[Record]) -> int:
         """Fold records in. Give the number left out for naming too many sub-jobs."""
         groups: defaultdict[str, list[Record]] = defaultdict(list)
-        written: object = UNSET
-        for record in records:
-            if record.job_id != written:  # nearly every log has just the one sub-job
-                written = record.job_id
-                group = groups[values.text(written) or self._default_sub_job]
-            group.append(record)
+        for written, run in groupby(records, _sub_job):  # nearly every log has just the one
+            groups[values.text(written) or self._default_sub_job] += run
         left_out = 0
         for sub_job_id, group in groups.items():
             if sub_job_id in self._tallies or len(self._tallies) < MAX_SUB_JOBS:
