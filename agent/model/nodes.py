@@ -1,6 +1,7 @@
 """Writes the names of many nodes as one short text, such as `gpu[001-128],spare7`, and back."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import groupby
 from urllib.parse import unquote
@@ -10,10 +11,13 @@ _RANGE = re.compile(r"(.*)\[([0-9]+)-([0-9]+)\]", re.DOTALL)
 _ESCAPES = {ord(mark): f"%{ord(mark):X}" for mark in "%,[]"}
 
 
-@lru_cache(maxsize=1024)
-def folded(names: tuple[str, ...]) -> str:
+def folded(names: Iterable[str]) -> str:
     """Give the text, in which names that count upwards share an entry. Their order is kept."""
+    return _folded(tuple(names))  # decoded JSON and msgpack give lists, which no cache takes
 
+
+@lru_cache(maxsize=1024)
+def _folded(names: tuple[str, ...]) -> str:
     def series(item: tuple[int, str]) -> object:
         index, name = item
         parts = _NUMBERED.fullmatch(name)

@@ -4,6 +4,9 @@ import random
 
 from agent.model.nodes import folded, unfolded
 from agent.sources.slurm.fields import node_names
+from exporters.views import schema
+from exporters.views.jobs import job_document
+from exporters.views.words.record import attempt_words
 from traintrace.config import Flags, load_config
 from traintrace.scan.command import read_paths
 
@@ -43,3 +46,13 @@ def test_each_attempt_keeps_its_own_nodes_cause_and_exit_code(tmp_path):
         ("gpu[010-011]", "unknown", None, 0),
         ("gpu[001-128]", "time_limit", None, 1),
     ]
+
+
+def test_a_command_names_an_attempts_nodes_from_the_daemons_json(tmp_path):
+    (path := tmp_path / "sacct.txt").write_text(SACCT)
+    config = load_config(None, Flags(watch=[str(path)]), locate_credentials=False)
+    job = read_paths([str(path)], config).engine.snapshot.sources["slurm"].jobs["7"]
+
+    received = schema.decode(schema.encode(job_document(job).attempts[1]), schema.AttemptEntry)
+
+    assert attempt_words(received).endswith("on gpu[010-011]")
