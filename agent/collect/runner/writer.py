@@ -100,7 +100,8 @@ class Writer:
                     await self._call(self._engine.save)
                     self._health.report_part("state", None)
             await asyncio.sleep(_TICK_SECONDS)
-            # Waking the engine's thread is most of an idle daemon's work. Once tells it the time.
+            # Waking the engine's thread is most of an idle daemon's work, so it is woken only for
+            # sources that have something due. The first always ticks, to tell the engine the time.
             for index, (source, state) in enumerate(self.snapshot.sources.items()):
                 crashed = self._health.parts.get(f"{source}/tracking")
                 if index == 0 or crashed or state.next_change_at <= time.time():
