@@ -9,8 +9,10 @@ import time
 
 import pytest
 
+from agent import engine
 from tests.support import client_logs as logs
 from tests.support.golden import assert_matches_committed
+from tests.support.job_output import trainer
 from tests.support.otlp_receiver import Answer
 from tests.support.records import ledger_in
 from tests.support.samples import SAMPLES, traintrace
@@ -153,3 +155,19 @@ def test_reading_for_the_ledger_alone_gives_the_same_rows(tmp_path):
     whole = rows(close_open_jobs=True)
     assert any(row.state for row in whole)
     assert rows(ledger_only=True) == whole
+
+
+def test_many_saved_outputs_take_few_steps_since_each_step_copies_the_jobs(tmp_path, monkeypatch):
+    paths = [tmp_path / f"slurm-{number}.out" for number in range(1, 101)]
+    for number, path in enumerate(paths, 1):
+        path.write_text(trainer(number, number + 10))
+    config = load_config(None, Flags(watch=[str(paths[0])]), locate_credentials=False)
+    steps, advance = [], engine.advance
+    monkeypatch.setattr(engine, "advance", lambda *a, **k: steps.append(1) or advance(*a, **k))
+
+    read = read_paths(list(map(str, paths)), config)
+
+    jobs = read.engine.snapshot.sources["slurm"].jobs
+    assert [jobs[str(n)].journal.training[-1].step for n in range(1, 101)] == [*range(11, 111)]
+    assert not read.problems
+    assert len(steps) < 25

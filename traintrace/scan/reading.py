@@ -25,6 +25,7 @@ from agent.tracking.step import Pass
 from traintrace.scan.shelf import Shelf, ShelvedJobs, read_listing
 
 _LISTED_REJECTIONS = 1000
+_OBSERVATIONS_OF_A_STEP = 20_000  # each step copies the table of jobs, so one takes many files
 
 
 @dataclass(slots=True)
@@ -138,12 +139,19 @@ def _read_saved_output(
     scan: Scan, source: Source, paths: list[str], on_read: Callable[[Mapping[str, int]], None]
 ) -> None:
     read = source.platform.read_saved_output
+    waiting = Batch()
     for step in read(paths, source.settings) if read else ():
         if step.batch:
-            scan.take(source.name, step.batch)
-            scan.problems = {p: why for p, why in scan.problems.items() if p not in step.read}
+            waiting.extend(step.batch)
+            for path in step.read:
+                scan.problems.pop(path, None)
         else:
             on_read(step.read)
+        if len(waiting.observations) >= _OBSERVATIONS_OF_A_STEP:
+            scan.take(source.name, waiting)
+            waiting = Batch()
+    if waiting:
+        scan.take(source.name, waiting)
 
 
 def _complete_pass(engine: Engine, sources: Sequence[Source]) -> None:
