@@ -227,8 +227,8 @@ class Changes:
 class Draft(Generic[Key, Value]):
     """Changes to a published table, which other threads go on reading. Putting None deletes.
 
-    The first change copies the table. For 60,000 jobs that takes a few milliseconds, and a
-    persistent map would cost more than that each time that it is read through.
+    The first change copies the table, so many changes belong in one step. A persistent map would
+    save the copy, but would cost more than that each time that a page or a scrape reads it through.
     """
 
     def __init__(self, published: dict[Key, Value]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cache
 
-from agent.collect.plugin.collectors import PollError, UnavailableError
+from agent.collect.plugin.collectors import MAX_LINE_BYTES, PollError, UnavailableError
 from agent.collect.plugin.settings import Command, argv_of
 from agent.model import values
 from agent.readers.command import run_command
@@ -105,7 +105,8 @@ def split_rows(output: bytes, delimiter: str, width: int) -> list[str]:
             begun = row + _END_OF_ROW if separators < width - 1 else ""
             if not begun:
                 rows.append(row)
-        begun += rest
+        if len(begun := begun + rest) > MAX_LINE_BYTES:
+            break
     if begun.strip():
         raise ValueError(_OTHER_FIELDS)
     return rows

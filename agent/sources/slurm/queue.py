@@ -121,7 +121,7 @@ class QueueReading:
             for job in self._unstarted_tasks.get(record.slurm_id, ())
             if job.facts.name == record.name and job.ended_at in (None, record.ended_at)
         ]
-        if job := max(waited, key=lambda job: job.facts.tasks or 0, default=None):
+        if job := max(waited, key=lambda job: (job.facts.tasks or 0, job.job_id), default=None):
             record.group, record.slurm_id = record.slurm_id, slurm_id_of(job.job_id)
             record.task_count = job.facts.tasks
             record.submitted_at = job.facts.submitted_at or record.submitted_at
