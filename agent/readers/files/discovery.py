@@ -14,6 +14,8 @@ MAX_WATCHED_FILES = 100_000
 _TIME_GRAIN_NS = 2 * 10**9
 
 # What is left of a glob, part by part. The empty pattern has matched: all below it is watched.
+from agent.readers.files.content import is_within
+
 Patterns = frozenset[tuple[str, ...]]
 _MATCHED: Patterns = frozenset({()})
 
@@ -25,7 +27,7 @@ class Root:
 
     def covers(self, real_path: str) -> bool:
         """Say whether a search from here would come to this path."""
-        if os.path.commonpath([self.path, real_path]) != self.path:
+        if not is_within(real_path, [self.path]):
             return False
         names = filter(None, real_path.removeprefix(self.path).split("/"))
         return () in reduce(_below, names, self.patterns)

@@ -10,8 +10,6 @@ from typing import TypeVar
 
 import aiofiles
 
-from agent.readers.files.content import is_within
-
 T = TypeVar("T")
 
 _LOCAL_FILE_SYSTEMS = frozenset(
@@ -60,7 +58,9 @@ class Mounts:
         self.file_systems = {"/": ""} | {_unescape(row[1]): row[2] for row in rows}
 
     def _mount_of(self, path: str) -> str:
-        return max((point for point in self.file_systems if is_within(path, [point])), key=len)
+        while path not in self.file_systems:
+            path = path.rpartition("/")[0] or "/"
+        return path
 
     def thread_for(self, *paths: str) -> MountThread:
         """Work that spans mounts has a thread of its own, since either of them may hang."""

@@ -218,7 +218,7 @@ class OutputFiles:
     def _report(
         self, task: Task, output: JobOutput, faults: Mapping[int, UnreadError], now: float
     ) -> Output:
-        report = structs.replace(output.report(now), paths=_shown(task))
+        report = output.report(now)
         lost = [fault for index, fault in faults.items() if index in output.state.streams]
         unexplained = report.status is not OutputStatus.READ
         closed = [
@@ -229,7 +229,9 @@ class OutputFiles:
         elif len(faults) == len(task.files.paths):
             closed += faults.values()
         fault = next(iter([*lost, *closed]), None)
-        return self._unread(task, now, fault, report) if fault else report
+        if fault:
+            return self._unread(task, now, fault, report)
+        return structs.replace(report, paths=_shown(task))
 
     def _unread(
         self, task: Task, now: float, fault: UnreadError | None, report: Output | None = None
