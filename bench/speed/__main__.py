@@ -50,8 +50,9 @@ BENCHMARKS = {
 }
 # What writes a part's input into its folder.
 INPUTS = {"archive": archive.prepare, "idle": idle.prepare, "report": report.prepare}
-# The parts take turns, since two busy cores can each run at little more than half their speed.
-# These start first, so that others run while they wait.
+# These measure only CPU time, memory and counts, so they can run beside others. The longest first.
+SIDE_BY_SIDE = ("slurm", "year", "forecasts", "mixed", "asking", "job-output", "history")
+# The rest take turns on a quiet machine. These start first, so that others run while they wait.
 WAITING = ("idle", "archive", "run-log")
 
 
@@ -69,18 +70,23 @@ def main() -> int:
         folders = {name: Path(temporary, name) for name in names}
         for folder in folders.values():
             folder.mkdir()
-        _write_inputs(folders)
-        parts = _in_turn(folders)
+        parts = _side_by_side(folders)
+        parts |= _in_turn({name: folders[name] for name in folders if name not in parts})
     figures = [figure for name in folders for figure in parts[name].result()]
     print_table([_row(figure) for figure in figures])
     return int(any(figure.failed for figure in figures))
 
 
-def _write_inputs(folders: dict[str, Path]) -> None:
-    with ProcessPoolExecutor(2) as pool:
+def _side_by_side(folders: dict[str, Path]) -> dict[str, Future[list[Figure]]]:
+    """Also write the other parts' inputs. Of the three processes, that of `slurm` mostly waits."""
+    with ProcessPoolExecutor(3) as pool:
+        names = [name for name in SIDE_BY_SIDE if name in folders]
+        parts = {name: pool.submit(_measure, name, folders[name]) for name in names[:2]}
         writing = [pool.submit(INPUTS[name], folders[name]) for name in INPUTS if name in folders]
+        parts |= {name: pool.submit(_measure, name, folders[name]) for name in names[2:]}
     for written in writing:
         written.result()
+    return parts
 
 
 def _in_turn(folders: dict[str, Path]) -> dict[str, Future[list[Figure]]]:

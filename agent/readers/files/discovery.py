@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 
+from agent.readers.files.content import is_within
+
 MAX_WATCHED_FILES = 100_000
 # A folder changed this recently could change again without its time moving.
 _TIME_GRAIN_NS = 2 * 10**9
 
 # What is left of a glob, part by part. The empty pattern has matched: all below it is watched.
-from agent.readers.files.content import is_within
-
 Patterns = frozenset[tuple[str, ...]]
 _MATCHED: Patterns = frozenset({()})
 
