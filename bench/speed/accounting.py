@@ -95,7 +95,7 @@ def run_year(folder: Path) -> Iterator[Figure]:
     assert math.isclose(total["accelerator_hours"], hours)
     size = path.stat().st_size
     work = f"`report` on a year of saved sacct, {JOBS_OF_A_YEAR:,} jobs, {size / MB:.0f} MB"
-    yield under(work, f"{cpu:.0f} CPU-s", cpu, "CPU-s", goal=30, floor=230)
+    yield under(work, f"{cpu:.0f} CPU-s", cpu, "CPU-s", goal=30, floor=105)
     yield Figure("Peak RSS in that", f"{peak / MB:.0f} MB", "under 300 MB", peak < 300 * MB)
 
 

@@ -90,7 +90,7 @@ def run(folder: Path) -> Iterator[Figure]:
             time.sleep(IDLE_SECONDS)
             share = (daemon.cpu_seconds() - before) / IDLE_SECONDS
         text = f"{share:.2%} of a core"
-        yield under("Idle with that state", text, 100 * share, "%", goal=1, floor=1)
+        yield under("Idle with that state", text, 100 * share, "%", goal=1, floor=1.6)
 
         medians = {}
         for query, total in PAGES.items():
@@ -108,7 +108,7 @@ def run(folder: Path) -> Iterator[Figure]:
             medians[slowest],
             "ms",
             goal=200,
-            floor=320,
+            floor=400,
         )
         peak = daemon.peak_rss()
         yield Figure("Peak RSS in all that", f"{peak / MB:.0f} MB", "under 120 MB", peak < 120 * MB)

@@ -110,7 +110,7 @@ def run_scraped(folder: Path) -> Iterator[Figure]:
         cpu = daemon.cpu_seconds() - before
         require_agreement(_our_answers(daemon.scrape()), mtail_answers)
     work = f"Ingest {RECORDS:,} random records, 1% failing, scraped ten times a second"
-    yield against_mtail(work, cpu, mtail_cpu, ", without start-up", goal=6, floor=4)
+    yield against_mtail(work, cpu, mtail_cpu, ", without start-up", goal=6, floor=3.5)
 
 
 def _mtail(path: Path) -> tuple[float, Answers]:

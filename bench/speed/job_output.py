@@ -35,7 +35,7 @@ def _steps(path: Path) -> Figure:
     ours["last_step_at"] = values.instant(last["at"]) // 1
     require_agreement(ours, {name: theirs.total(name) for name in ours})
     work = f"Scan a job's output of {STEPS:,} steps, {path.stat().st_size / MB:.0f} MB"
-    return against_mtail(work, cpu, mtail_cpu, ", start-up included", goal=2, floor=1.5)
+    return against_mtail(work, cpu, mtail_cpu, ", start-up included", goal=2, floor=1.8)
 
 
 def _other_lines(path: Path) -> Figure:

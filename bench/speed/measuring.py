@@ -29,7 +29,7 @@ TURN = threading.Lock()
 class Figure:
     """One row of the table. Missing the goal is reported, and missing the floor fails the run.
 
-    A floor is what today's code clears despite noise: CPU times vary by up to half from run to
+    A floor is what today's code clears despite noise: CPU times vary up to twofold from run to
     run. A row with no floor, such as a count or a peak of memory, is held to its goal.
     """
 

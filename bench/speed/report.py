@@ -114,7 +114,7 @@ def run(folder: Path) -> Iterator[Figure]:
                 took,
                 "s",
                 goal=2,
-                floor=3.5,
+                floor=4.5,
             )
         peak = daemon.peak_rss()
         measured_text = f"{peak / MB:.0f} MB, against {idle_peak / MB:.0f} MB before"

@@ -83,7 +83,7 @@ def run(folder: Path) -> Iterator[Figure]:
         f"{1000 * their_time:.0f} ms in process",
         their_time / our_time,
         goal=25,
-        floor=14,
+        floor=20,
     )
     yield Figure("Peak RSS in that", f"{peak / MB:.0f} MB", "under 250 MB", peak < 250 * MB)
     yield first

@@ -22,9 +22,10 @@ TASKS = 10_000
 ENDING = 4_000
 POLLS = 5
 INTERVAL_SECONDS = 8
-ASKS = 20
+ASKS = 60  # a whole interval, so that the figure has its share of a poll
 SUCCEEDED = b'training_jobs{source="slurm",kind="job",state="succeeded"'
 FINISHED = b'training_jobs_finished_total{source="slurm"'
+SPANS_SENT = b"traintrace_spans_exported_total"
 
 
 def run(folder: Path) -> Iterator[Figure]:
@@ -55,8 +56,8 @@ def _polls(cluster: SlurmCluster, daemon: Measured) -> Iterator[Figure]:
     daemon.await_total(SUCCEEDED, POLLS * POLLED // 400)  # a change can just miss a poll
     work = f"Poll {POLLED:,} Slurm jobs, of which {POLLED // 100} changed"
     text = f"{statistics.median(costs):.2f} CPU-s, and {max(costs):.2f} at most, in {POLLS} polls"
-    yield under(work, text, max(costs), "CPU-s", goal=1, floor=1.7)
-    yield under(f"{work}: memory", f"{peak:.0f} MB at the peak", peak, "MB", goal=300, floor=380)
+    yield under(work, text, max(costs), "CPU-s", goal=1, floor=1)
+    yield under(f"{work}: memory", f"{peak:.0f} MB at the peak", peak, "MB", goal=300, floor=300)
     _configure(cluster, daemon, stuck_after={"preparing": "47m"})
     seconds = _spent(daemon, daemon.reload)
     text = f"{seconds:.1f} CPU-s; {daemon.peak_rss() / MB:.0f} MB at the peak"
@@ -72,12 +73,12 @@ def _long_queue(cluster: SlurmCluster, daemon: Measured) -> Iterator[Figure]:
     dice = _fill(cluster, QUEUED)
     _start(cluster, daemon)
     seen = daemon.cpu_seconds()
-    yield _row(f"Start, and first poll of {QUEUED:,} Slurm jobs", seen, goal=8, floor=40)
+    yield _row(f"Start, and first poll of {QUEUED:,} Slurm jobs", seen, goal=8, floor=33)
     _rest(daemon)
     yield Figure("Their first spans and forecasts", f"{daemon.cpu_seconds() - seen:.1f} CPU-s")
-    yield _row("Their overview page, the first time", _get(daemon, "/"), goal=0.2, floor=1.2)
+    yield _row("Their overview page, the first time", _get(daemon, "/"), goal=0.2, floor=1)
     yield _row("The same, as it refreshes", _get(daemon, "/"), goal=0.2, floor=0.4)
-    yield _row("Their first scrape", _get(daemon, "/metrics"), goal=4, floor=10)
+    yield _row("Their first scrape", _get(daemon, "/metrics"), goal=4, floor=9)
     _configure(cluster, daemon, users=("user1", "newcomer"))
     before = daemon.cpu_seconds()
     daemon.reload()
@@ -85,13 +86,13 @@ def _long_queue(cluster: SlurmCluster, daemon: Measured) -> Iterator[Figure]:
     _rest(daemon)
     whole = daemon.cpu_seconds() - before
     text = f"{whole:.2f} CPU-s, of which {whole - own:.2f} are the polls that it sets off"
-    yield under("A reload with them", text, whole, "CPU-s", goal=1, floor=4.5)
+    yield under("A reload with them", text, whole, "CPU-s", goal=1, floor=3.5)
     change(cluster, dice, QUEUED // 100)
     _spent(daemon, daemon.reload)
     yield _row("Their next scrape", _get(daemon, "/metrics"), goal=0.3, floor=0.9)
     assert daemon.total(SUCCEEDED) == QUEUED // 400
     peak = daemon.peak_rss() / MB
-    yield under("Peak RSS in all that", f"{peak:.0f} MB", peak, "MB", goal=450, floor=850)
+    yield under("Peak RSS in all that", f"{peak:.0f} MB", peak, "MB", goal=450, floor=650)
 
 
 def _wait(cluster: SlurmCluster, daemon: Measured) -> Iterator[Figure]:
@@ -110,6 +111,8 @@ def _wait(cluster: SlurmCluster, daemon: Measured) -> Iterator[Figure]:
         cluster.listed = cluster.listed[ended:]
     _start(cluster, daemon, history="1h", interval="1m", otlp={"close_run_after": "1m"})
     daemon.await_total(b"training_jobs{", TASKS - 9, every=1)
+    # They are counted and traced only after the next pass over the files, and it rests until then.
+    await_true(lambda: daemon.total(SPANS_SENT) >= 4 * ended, "the ended tasks' spans", 1)
     _rest(daemon)
     with only_waiting():
         before = daemon.cpu_seconds()
