@@ -86,7 +86,7 @@ function age() {
 }
 
 // Says why the page is not current, or with no reason, takes that back.
-function announce(reason, tone) {
+function announce(reason, tone = "") {
   offline.hidden = !reason;
   offline.className = `offline ${tone}`;
   offline.textContent = reason ? `${reason} What you see is ${age()} old.` : "";
@@ -102,6 +102,7 @@ async function refresh() {
   if (isPaused()) return announce("Paused.", "stale");
   try {
     const response = await fetch(location.origin + location.pathname + location.search, {
+      cache: "no-cache", // after Back, a browser would answer with its old copy
       signal: AbortSignal.timeout(2 * REFRESH_MS),
     });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");

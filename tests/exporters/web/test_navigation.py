@@ -121,6 +121,11 @@ def test_a_page_that_back_restores_knows_its_age(daemon, cluster):
         assert page.locator("a[href*='.md']").count() == 0
         daemon.stop()
         page.add_init_script("{const now = Date.now; Date.now = () => now() + 3 * 3600e3}")
+        # Until such a page has loaded, Chromium prefers its cache for whatever the page fetches.
+        page.add_init_script(
+            "addEventListener('DOMContentLoaded',"
+            " () => document.dispatchEvent(new Event('visibilitychange')))"
+        )
         page.go_back()
         expect(page.locator("#offline")).to_contain_text("is 3 hours old")
 
