@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.daemon import LAST_SUCCESS, Daemon, cerebras_source, cortex_source
-from tests.support.stories import running_job
+from tests.support.stories import running_job, stuck_job
 from tests.support.waiting import wait_for
 
 FINISHED = "training_jobs_finished_total"
@@ -28,7 +28,8 @@ def breakable(owner, name):
     setattr(owner, name, call)
 breakable(engine, "advance")
 breakable(engine.Engine, "tick_source")
-from agent.collect.runner import polling
+from agent.collect.runner import forecasting, polling
+breakable(forecasting.Forecaster, "due")
 real_poll = polling._poll
 async def poll(source, schedule, *rest):
     if os.path.exists("poll"):
@@ -113,6 +114,19 @@ def test_crashes_show_in_health_and_pass(faulty, folder, cluster):
     cluster.finish(job)
     faulty.wait_for(lambda scrape: scrape.total(FINISHED) == 1, "the count")
     assert "crashed with ZeroDivisionError" in faulty.log()
+    assert faulty.stop() == 0
+
+
+def test_a_crash_in_choosing_what_to_forecast_shows_in_health_and_passes(faulty, folder, cluster):
+    line = b"cerebras/forecasts is failing"
+    faulty.start(cerebras_source(cluster))
+    (folder / "due").touch()
+    wait_for(lambda: line in faulty.get("/-/healthy").body, "the crash to show")
+    assert "forecasting crashed with ZeroDivisionError" in faulty.log()
+
+    (folder / "due").unlink()
+    stuck_job(cluster)
+    wait_for(lambda: line not in faulty.get("/-/healthy").body, "recovery")
     assert faulty.stop() == 0
 
 

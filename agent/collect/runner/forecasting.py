@@ -82,11 +82,16 @@ async def keep_forecasting(source: str, writer: Writer) -> None:
         with writer.reading() as reader:
             return forecaster.forecast(reader, job_ids)
 
+    async def next_due() -> list[str]:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if job_ids := forecaster.due(writer.snapshot.sources[source], time.time()):
+                return job_ids
+
     while True:
-        await asyncio.sleep(_LOOK_SECONDS)
-        if job_ids := forecaster.due(writer.snapshot.sources[source], time.time()):
-            with writer.guarding(source, "forecasts", "forecasting"):
-                outlooks = await asyncio.to_thread(forecast, job_ids)
-                while outlooks:
-                    some = list(islice(outlooks, _STORED_AT_ONCE))
-                    await writer.set_forecasts(source, {id_: outlooks.pop(id_) for id_ in some})
+        # A round includes its wait, so that only a forecast takes back a reported crash.
+        with writer.guarding(source, "forecasts", "forecasting"):
+            outlooks = await asyncio.to_thread(forecast, await next_due())
+            while outlooks:
+                some = list(islice(outlooks, _STORED_AT_ONCE))
+                await writer.set_forecasts(source, {id_: outlooks.pop(id_) for id_ in some})
