@@ -20,6 +20,7 @@ _TICK_SECONDS = 1e-6  # keeps the lines of one instant in their order
 _SAVED_SPAN_SECONDS = 1.0  # a saved file's lines with no time are put in its last second
 _EARLY_SECONDS, _LATE_SECONDS = 10.0, 120.0  # by which a node's clock may differ from ours
 _ZONE_GRAIN_SECONDS, _WIDEST_ZONE_SECONDS, _DELAY_SECONDS = 1800, 26 * 3600, 60.0
+_FLOWING_SECONDS = 60.0  # output that pauses for no longer is not being held back
 
 Anchor = tuple[float, float]  # a position in the stream, and its time
 
@@ -37,6 +38,7 @@ class Dater:
     def __init__(self, state: OutputState, look: Look) -> None:
         self._state, self._look = state, look
         self._clock = _Clock(look.zone)
+        self._awaits_steps = not state.has_stepped
         self.read: list[Dated] = []
 
     def date(self, index: int, stream: Stream, modified_at: float, unread: int) -> None:
@@ -126,7 +128,29 @@ class Dater:
         if len(read) > 1:
             events.sort(key=attrgetter("at"))
         state.at = events[-1].at if events else state.at
+        if not measured and (steps := [each for each in events if each.sign is None]):
+            self._judge_start_up(events, steps)
+        self._awaits_steps = not state.has_stepped
         return events
+
+    def _judge_start_up(self, events: Sequence[Event], steps: Sequence[Event]) -> None:
+        """Decide whether the time before the first steps, which have no times, was start-up.
+
+        Steps that come together may have lain in a buffer for hours. Only a bar's own clock, or
+        more steps soon after, show that they did not.
+        """
+        state, looked_at = self._state, self._look.previous_at
+        burst_at, state.first_burst_at = state.first_burst_at, None
+        if looked_at is None:
+            return
+        if burst_at:
+            state.timer.from_start = looked_at - burst_at <= _FLOWING_SECONDS
+        elif self._awaits_steps and len({each.step or each.position for each in steps}) > 1:
+            has_clock, seen_whole = any(each.elapsed for each in steps), state.timer.from_start
+            state.timer = WorkTimer(from_start=seen_whole and has_clock)
+            state.first_burst_at = steps[-1].at if seen_whole and not has_clock else None
+            for event in events:
+                event.is_timed &= event.at >= steps[-1].at
 
     def _leave_untimed(self, dated: Dated, measured: Dated | None) -> None:
         """Only a recent look can time lines, and then only the last step that it found."""

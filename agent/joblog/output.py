@@ -61,7 +61,8 @@ class JobOutput:
         """Note that so many of a stream's `unread` bytes are not going to be read."""
         state, known = self.state, self.state.streams.setdefault(index, StreamNews())
         state.skipped_bytes += skipped
-        state.timer, state.saving = WorkTimer(), None  # that time is unaccounted, and no stall
+        state.timer = WorkTimer()  # that time is unaccounted, and no stall
+        state.saving = state.first_burst_at = None
         since = known.dated_until or self._look.started_at or modified_at
         known.dated_until = since + (modified_at - since) * skipped / unread
 
@@ -132,9 +133,10 @@ class JobOutput:
         timer, limits = self.state.timer, self._look.limits
         if events and not timer.marks and (first := events[0]).elapsed and (first.step or 0) > 1:
             # A bar may be believed only long after its first step, which ended the start-up.
-            count = min(first.step or 0, KEPT_GAPS)
+            done = first.step or 0
             began = max(first.at - first.elapsed, self._look.started_at or 0.0)
-            timer.steps([began + (first.at - began) * n / count for n in range(1, count)], limits)
+            rest, count = (first.at - began) * (1 - 1 / done), min(done, KEPT_GAPS) - 1
+            timer.steps([first.at - rest * n / count for n in range(count, 0, -1)], limits)
         steps = [event.step for event in events if event.step]
         if len(events) > 2 and all(map(le, steps, steps[1:])):
             timer.step(events[0].at, limits, number=events[0].step)

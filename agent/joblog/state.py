@@ -48,6 +48,7 @@ class OutputState(Struct, omit_defaults=True):
     doubtful_since: float | None = None
     diverged_at: float | None = None
     skipped_bytes: int = 0
+    first_burst_at: float | None = None  # until more steps show whether it had been held back
     timer: WorkTimer = field(default_factory=lambda: WorkTimer(from_start=True))
 
     @property

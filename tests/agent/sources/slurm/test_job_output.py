@@ -216,6 +216,53 @@ async def test_time_in_which_nobody_read_the_file_is_unaccounted(start):
     assert run.budget == {"queue": 10, "startup": 10, "training": 10, "unaccounted": 5000}
 
 
+async def _quiet_for_500_seconds(run):
+    for _ in range(50):
+        await run.write("")
+
+
+@pytest.mark.parametrize(
+    ("first_line", "steps", "budget"),
+    [
+        ("loading\n", loop(*range(1, 101)), {"unaccounted": 521}),
+        ("loading\n", loop(1, 2) + "saving checkpoint at iteration 2\n", {"unaccounted": 521}),
+        ("***** Running training *****\n", loop(1, 2), {"startup": 10, "unaccounted": 511}),
+        ("***** Running training *****\n", trainer(1, 51), {"startup": 420, "training": 100}),
+        ("loading\n", loop(1), {"startup": 520}),
+    ],
+    ids=["plain", "with a save", "after a heading", "a bar has a clock", "a step by itself"],
+)
+async def test_steps_that_lay_in_a_buffer_are_not_start_up(start, first_line, steps, budget):
+    run = await start()
+    await run.write(first_line)
+    await _quiet_for_500_seconds(run)
+    await run.write(steps)
+
+    await run.end("COMPLETED")
+
+    # The second between its last line and its end is left out.
+    spent = {category: seconds for category, seconds in run.budget.items() if seconds > 1}
+    assert spent == budget | {"queue": 10}
+
+
+@pytest.mark.parametrize(
+    ("held_back", "budget"),
+    [(False, {"startup": 520, "training": 10}), (True, {"unaccounted": 520, "training": 510})],
+)
+async def test_the_next_steps_show_whether_the_first_had_been_held_back(start, held_back, budget):
+    run = await start()
+    await run.write("loading\n")
+    await _quiet_for_500_seconds(run)
+    await run.write(loop(1, 2, 3))
+    run.rig.restart()
+    if held_back:
+        await _quiet_for_500_seconds(run)
+
+    await run.write(loop(4, 5, 6))
+
+    assert run.budget == budget | {"queue": 10}
+
+
 async def test_a_long_backlog_is_read_from_its_start(start, monkeypatch):
     monkeypatch.setattr(output_file, "ROUND_SECONDS", 0)
     run = await start()
