@@ -139,7 +139,10 @@ def _place(jobs: WorkingSet, job: PlacedJob, **fields: object) -> bool:
     if record is None or (place := replace(record.place, **fields)) == record.place:
         return False
     moved, record = replace(job, **fields), replace(record, place=place)
-    (jobs.put if moved == job else jobs.place)(moved, record)  # most are placed where they were
+    if moved == job:  # most are placed where they were
+        jobs.put(moved, record)
+    else:
+        jobs.place(moved, record)
     return True
 
 
@@ -188,8 +191,8 @@ def restarts_of_runs(
             runs.update([job.run_id for job in (old, new) if job])
     restarts = Draft(before.restarts)
     for run_id in runs:
-        ids = jobs.member_ids(restarts_key(run_id))
-        if ids and (jobs.groups.members(run_id) or jobs.jobs.table.get(run_id)):
+        is_in_memory = jobs.groups.members(run_id) or jobs.jobs.table.get(run_id)
+        if is_in_memory and (ids := jobs.member_ids(restarts_key(run_id))):
             restarts.put(run_id, restarts_of(filter(None, map(jobs.job, sorted(ids)))) or None)
         else:
             restarts.put(run_id, None)

@@ -69,9 +69,7 @@ class WorkingSet:
 
     def job(self, job_id: str) -> PlacedJob | None:
         """Give the job as far as this step has got with it."""
-        return (
-            self._undecided.get(job_id) or self.jobs.table.get(job_id) or self.committed_job(job_id)
-        )
+        return self._in_memory(job_id) or self.committed_job(job_id)
 
     def decided_job(self, job_id: str) -> Job | None:
         """Give the job as it was last decided, in this step or before it."""
@@ -108,9 +106,8 @@ class WorkingSet:
         if job.trace_id not in job.group_keys:
             job = replace(job, group_keys=(*job.group_keys, job.trace_id))
         job = known if known and known == job else job
-        self._reindex(job.job_id, job)
-        self._undecided.pop(job.job_id, None)
-        self.records.put(job.job_id, record)
+        self.put(job, record)
+        del self._undecided[job.job_id]
         self.jobs.put(job.job_id, job)
         return job
 

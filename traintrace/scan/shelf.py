@@ -87,10 +87,13 @@ class ShelvedJobs(Mapping[str, Job]):
             by_job[seen.job_id].append(seen)
         ended, left = list[tuple[Job, Evidence]](), list[Observation]()
         for job_id, own in by_job.items():
+            _, ahead = without_future_times(own, self.context.now)
+            if ahead or job_id in self._in_engine:
+                left += own
+                continue
             evidence = merge((self._shelved(job_id) or _NOTHING).evidence, own)
             job = stored_job(job_id, structs.replace(_NOTHING, evidence=evidence), self.context)
-            _, ahead = without_future_times(own, self.context.now)
-            if job.final and not ahead and job_id not in self._in_engine:
+            if job.final:
                 ended.append((job, evidence))
             else:
                 left += own

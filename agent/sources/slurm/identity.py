@@ -61,7 +61,8 @@ class Identities:
 
     def _hold(self, job_id: str, record: Record) -> str:
         holder = self._holders[job_id] or _Holder(None, None, (), 0.0, False, False)
-        holder.submissions += (record.submitted_at,)
+        if record.submitted_at not in holder.submissions:
+            holder.submissions += (record.submitted_at,)
         if (last_at := record.ended_at or record.submitted_at) >= holder.last_at:
             holder.user, holder.name, holder.last_at = record.user, record.name, last_at
             holder.may_go_on = record.word in INTERRUPTIONS

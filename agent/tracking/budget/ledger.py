@@ -16,14 +16,6 @@ from agent.tracking.conditions.due import is_expected
 from agent.tracking.state import StepContext
 
 _PROGRESS_WRITTEN_EVERY = 30.0
-_IN_THE_LEDGER = (
-    Category.STARTUP,
-    Category.TRAINING,
-    Category.EVALUATION,
-    Category.STALLED,
-    Category.LOST,
-    Category.UNACCOUNTED,
-)
 _MAY_HAVE_RUN = (None, Outcome.SUCCEEDED, Outcome.ENDED)
 _UNEXPLAINED = Failure()
 _GROWING = dict.fromkeys(
@@ -69,7 +61,8 @@ def _row(job: Job, attempt: Attempt, offset: int, context: StepContext) -> Ledge
     stretches = attempt_stretches(job, attempt)
     began = attempt.phases[0].start if attempt.phases else stretches[0].start if stretches else None
     spent = totals(stretches, known_until or 0.0) if stretches else {}
-    startup, training, evaluation, stalled, lost, unaccounted = map(spent.get, _IN_THE_LEDGER)
+    last_seen_at = job.last_activity_at if is_last else attempt.ended_at
+    has_failed = attempt.outcome is Outcome.FAILED
     cause = attempt.root_cause
     failure = attempt.failure if cause else None
     return LedgerRow(
@@ -91,15 +84,9 @@ def _row(job: Job, attempt: Attempt, offset: int, context: StepContext) -> Ledge
         queued_at=queued_at,
         placed_at=(start_of(State.PREPARING, holding) or holding[0].start) if holding else None,
         ended_at=attempt.ended_at,
-        last_seen_at=attempt.ended_at
-        if not is_last
-        else None
-        if is_active
-        else job.last_activity_at,
+        last_seen_at=None if is_active else last_seen_at,
         outcome=attempt.outcome,
-        failure_reason=(attempt.failure or _UNEXPLAINED).reason
-        if attempt.outcome is Outcome.FAILED
-        else None,
+        failure_reason=(attempt.failure or _UNEXPLAINED).reason if has_failed else None,
         eligible_at=eligible_at if (eligible_at or 0.0) >= (queued_at or 0.0) else None,
         time_limit=facts.time_limit,
         state=job.state if is_active else None,
@@ -111,12 +98,12 @@ def _row(job: Job, attempt: Attempt, offset: int, context: StepContext) -> Ledge
         held_seconds=held_seconds,
         times_known=times_known,
         wait_seconds=_wait(queued_at, eligible_at, holding[0]) if wait_was_seen else None,
-        startup_seconds=startup,
-        training_seconds=training,
-        evaluation_seconds=evaluation,
-        stalled_seconds=stalled,
-        lost_seconds=None if is_loss_unknown(job, attempt) else lost,
-        unaccounted_seconds=unaccounted,
+        startup_seconds=spent.get(Category.STARTUP),
+        training_seconds=spent.get(Category.TRAINING),
+        evaluation_seconds=spent.get(Category.EVALUATION),
+        stalled_seconds=spent.get(Category.STALLED),
+        lost_seconds=None if is_loss_unknown(job, attempt) else spent.get(Category.LOST),
+        unaccounted_seconds=spent.get(Category.UNACCOUNTED),
         node_list=folded(attempt.nodes) or None,
         root_cause=cause,
         failed_node=failure.node if failure else None,

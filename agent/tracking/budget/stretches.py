@@ -71,7 +71,7 @@ def attempt_stretches(job: Job, attempt: Attempt) -> list[Stretch]:
         until = phase.end if phase.end is not None else end if phase is job.phases[-1] else start
         category = (_BUILD_CATEGORIES if is_build else _CATEGORIES)[phase.name]
         if until > phase.start:
-            phases.append(Stretch(phase.start, until, {category: until - phase.start}))
+            phases.append(Stretch.of(category, phase.start, until))
     has_work = job.journal.work and not is_build
     if not has_work and _fill(phases, start, end):
         return phases

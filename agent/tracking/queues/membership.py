@@ -94,7 +94,7 @@ def summarise_queues(jobs: Sequence[Job]) -> list[QueueSummary]:
         summary.waiting += job.facts.tasks or 1
         if not (phase := job.open_phase) or (known and known.reason is intended):
             continue
-        since = at if (at := job.eligible_at) and at > phase.start else phase.start
+        since = max(phase.start, job.eligible_at or 0.0)
         if not summary.oldest_wait_start or since < summary.oldest_wait_start:
             summary.oldest_wait_start = since
         if job.diagnosis and job.diagnosis.conclusive:
