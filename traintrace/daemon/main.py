@@ -39,7 +39,8 @@ def run_daemon(config: Config, read_config: Callable[[], Config]) -> None:
     defer_hangups()
     loaded = load_files(config)
     # Reading threads are busy for seconds on end, and a scrape must not queue behind them.
-    sys.setswitchinterval(0.001)
+    # Each read restarts a waiting thread's timer, so this must be well under one chunk's parsing.
+    sys.setswitchinterval(0.0002)
     try:
         with state_folder.holding(config.state_dir, is_default=config.default_state_dir) as folder:
             asyncio.run(_serve(loaded, folder, read_config))
