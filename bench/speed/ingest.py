@@ -1,8 +1,12 @@
 """Reading execution.jsonl: speed against mtail, memory, re-downloads, and an append's delay."""
 
+import os
 import random
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import orjson
@@ -45,7 +49,7 @@ def run(folder: Path) -> Iterator[Figure]:
     write_records(log, RECORDS, time.time())
     source = {"type": "cortex", "watch": [folder / "logs"]}
     mtail_cpu, mtail_answers = _mtail(log.path)
-    orjson_cpu = _orjson_loop(log.path)
+    yield _beside_a_bare_loop(folder / "beside", source, log.path)
 
     with measured(folder / "once") as daemon:
         daemon.launch(source)
@@ -55,8 +59,7 @@ def run(folder: Path) -> Iterator[Figure]:
         require_agreement(_our_answers(daemon.scrape()), mtail_answers)
         size = log.path.stat().st_size
         work = f"Ingest {RECORDS:,} records, {size / MB:.0f} MB"
-        more = f", start-up included; a bare orjson loop takes {orjson_cpu:.2f}"
-        yield against_mtail(work, cpu, mtail_cpu, more, goal=7, floor=4.6)
+        yield against_mtail(work, cpu, mtail_cpu, ", start-up included", goal=7, floor=4.6)
         yield Figure("Peak RSS in that", f"{peak / MB:.0f} MB", "under 120 MB", peak < 120 * MB)
         yield _re_download(daemon, log, cpu)
         yield _append_delay(daemon, log)
@@ -142,12 +145,36 @@ def _our_answers(scrape: Scrape) -> Answers:
     return answers
 
 
-def _orjson_loop(path: Path) -> float:
-    began = time.process_time()
-    with path.open("rb") as lines:
-        for line in lines:
-            orjson.loads(line)
-    return time.process_time() - began
+def _beside_a_bare_loop(folder: Path, source: dict[str, object], path: Path) -> Figure:
+    """The two share one core at the same time, so the machine's changes of speed cancel out."""
+    cores, done = os.sched_getaffinity(0), threading.Event()
+    with measured(folder) as daemon, ThreadPoolExecutor(1) as pool:
+        os.sched_setaffinity(0, {min(cores)})  # for this thread, and what it starts
+        try:
+            loop = pool.submit(_orjson_loop, path, done)
+            daemon.launch(source)
+            daemon.await_total(OPERATIONS, RECORDS)
+            daemon.await_spans_sent()
+            cpu = daemon.cpu_seconds()
+        finally:
+            done.set()
+            os.sched_setaffinity(0, cores)
+    ratio = cpu / (RECORDS * loop.result())
+    text = f"{ratio:.2f} times its CPU, start-up included"
+    work = f"Ingest {RECORDS:,} records beside a bare orjson loop"
+    return Figure(work, text, floor="under 2.55 times", cleared=ratio < 2.55)
+
+
+def _orjson_loop(path: Path, done: threading.Event) -> float:
+    """Parse the file again and again until `done`, and give the CPU-seconds for one line."""
+    began, count = time.thread_time(), 0
+    while not done.is_set():
+        with path.open("rb") as file:
+            while not done.is_set() and (lines := list(islice(file, 300))):
+                for line in lines:
+                    orjson.loads(line)
+                count += len(lines)
+    return (time.thread_time() - began) / count
 
 
 def _re_download(daemon: Measured, log: ExecutionLog, first_cpu: float) -> Figure:
