@@ -128,24 +128,26 @@ class Dater:
         if len(read) > 1:
             events.sort(key=attrgetter("at"))
         state.at = events[-1].at if events else state.at
-        if not measured and (steps := [each for each in events if each.sign is None]):
-            self._judge_start_up(events, steps)
+        if not measured and (self._awaits_steps or state.first_burst_at):
+            self._judge_start_up(events)
         self._awaits_steps = not state.has_stepped
         return events
 
-    def _judge_start_up(self, events: Sequence[Event], steps: Sequence[Event]) -> None:
+    def _judge_start_up(self, events: Sequence[Event]) -> None:
         """Decide whether the time before the first steps, which have no times, was start-up.
 
         Steps that come together may have lain in a buffer for hours. Only a bar's own clock, or
         more steps soon after, show that they did not.
         """
+        if not (steps := [each for each in events if each.sign is None]):
+            return
         state, looked_at = self._state, self._look.previous_at
         burst_at, state.first_burst_at = state.first_burst_at, None
         if looked_at is None:
             return
         if burst_at:
             state.timer.from_start = looked_at - burst_at <= _FLOWING_SECONDS
-        elif self._awaits_steps and len({each.step or each.position for each in steps}) > 1:
+        elif len({each.step or each.position for each in steps}) > 1:
             has_clock, seen_whole = any(each.elapsed for each in steps), state.timer.from_start
             state.timer = WorkTimer(from_start=seen_whole and has_clock)
             state.first_burst_at = steps[-1].at if seen_whole and not has_clock else None

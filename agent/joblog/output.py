@@ -131,9 +131,9 @@ class JobOutput:
 
     def _time_steps(self, events: Sequence[Event]) -> None:
         timer, limits = self.state.timer, self._look.limits
-        if events and not timer.marks and (first := events[0]).elapsed and (first.step or 0) > 1:
+        first = events[0] if events and not timer.marks else None
+        if first and first.elapsed and (done := first.step or 0) > 1:
             # A bar may be believed only long after its first step, which ended the start-up.
-            done = first.step or 0
             began = max(first.at - first.elapsed, self._look.started_at or 0.0)
             rest, count = (first.at - began) * (1 - 1 / done), min(done, KEPT_GAPS) - 1
             timer.steps([first.at - rest * n / count for n in range(count, 0, -1)], limits)

@@ -47,15 +47,12 @@ def write_records(log: ExecutionLog, count: int, ended: float) -> None:
 def run(folder: Path) -> Iterator[Figure]:
     log = ExecutionLog(folder / "logs")
     write_records(log, RECORDS, time.time())
-    source = {"type": "cortex", "watch": [folder / "logs"]}
     mtail_cpu, mtail_answers = _mtail(log.path)
-    yield _beside_a_bare_loop(folder / "beside", source, log.path)
+    yield _beside_a_bare_loop(folder / "beside", folder / "logs", log.path)
 
     with measured(folder / "once") as daemon:
-        daemon.launch(source)
-        daemon.await_total(OPERATIONS, RECORDS)
-        daemon.await_spans_sent()
-        cpu, peak = daemon.cpu_seconds(), daemon.peak_rss()
+        cpu = _ingest(daemon, folder / "logs", RECORDS)
+        peak = daemon.peak_rss()
         require_agreement(_our_answers(daemon.scrape()), mtail_answers)
         size = log.path.stat().st_size
         work = f"Ingest {RECORDS:,} records, {size / MB:.0f} MB"
@@ -77,10 +74,7 @@ def run_mixed(folder: Path) -> Iterator[Figure]:
             mixed.writelines(record + other % number for number, record in enumerate(records))
         mtail_cpu, mtail_answers = _mtail(path)
         with measured(folder / name / "daemon") as daemon:
-            daemon.launch({"type": "cortex", "watch": [folder / name / "logs"]})
-            daemon.await_total(OPERATIONS, RECORDS // 2)
-            daemon.await_spans_sent()
-            cpu = daemon.cpu_seconds()
+            cpu = _ingest(daemon, folder / name / "logs", RECORDS // 2)
             require_agreement(_our_answers(daemon.scrape()), mtail_answers)
         work = f"Ingest {RECORDS:,} lines, half of them {name}"
         yield against_mtail(work, cpu, mtail_cpu, ", start-up included", goal=5, floor=2.7)
@@ -116,6 +110,14 @@ def run_scraped(folder: Path) -> Iterator[Figure]:
     yield against_mtail(work, cpu, mtail_cpu, ", without start-up", goal=6, floor=3.5)
 
 
+def _ingest(daemon: Measured, watched: Path, records: int) -> float:
+    """Start the daemon on a folder, and give its CPU-seconds once all is read and traced."""
+    daemon.launch({"type": "cortex", "watch": [watched]})
+    daemon.await_total(OPERATIONS, records)
+    daemon.await_spans_sent()
+    return daemon.cpu_seconds()
+
+
 def _mtail(path: Path) -> tuple[float, Answers]:
     cpu, scrape = run_mtail("operations.mtail", path)
     answers = {}
@@ -145,17 +147,14 @@ def _our_answers(scrape: Scrape) -> Answers:
     return answers
 
 
-def _beside_a_bare_loop(folder: Path, source: dict[str, object], path: Path) -> Figure:
+def _beside_a_bare_loop(folder: Path, watched: Path, path: Path) -> Figure:
     """The two share one core at the same time, so the machine's changes of speed cancel out."""
     cores, done = os.sched_getaffinity(0), threading.Event()
     with measured(folder) as daemon, ThreadPoolExecutor(1) as pool:
         os.sched_setaffinity(0, {min(cores)})  # for this thread, and what it starts
         try:
             loop = pool.submit(_orjson_loop, path, done)
-            daemon.launch(source)
-            daemon.await_total(OPERATIONS, RECORDS)
-            daemon.await_spans_sent()
-            cpu = daemon.cpu_seconds()
+            cpu = _ingest(daemon, watched, RECORDS)
         finally:
             done.set()
             os.sched_setaffinity(0, cores)
